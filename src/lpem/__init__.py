@@ -1,0 +1,20 @@
+"""Linear prediction-error methods for stochastic nonlinear dynamic models."""
+
+from lpem.blocks.noise import Noise
+from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Sigmoid, Spline
+from lpem.blocks.param import Param
+from lpem.blocks.tf import TF
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "TF",
+    "DeadZone",
+    "Function",
+    "Noise",
+    "Param",
+    "Polynomial",
+    "Saturation",
+    "Sigmoid",
+    "Spline",
+]

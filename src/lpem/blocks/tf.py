@@ -1,0 +1,94 @@
+"""Linear blocks: transfer functions in powers of q⁻¹."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lpem.blocks.block import Block, as_sequence
+from lpem.blocks.param import Coefficient, Param
+from lpem.signals import Array, as_real, check_count
+
+MAX_POLES = 100
+MAX_NUMERATOR = 1000
+MAX_DELAY = 100_000
+
+
+class TF(Block):
+    """A transfer function num(q⁻¹) / den(q⁻¹), in ascending powers as `lfilter` takes them.
+
+    Coefficients are numbers (fixed) or `Param`s (estimated). Both polynomials are divided by
+    `den[0]`, which must be a number.
+
+    Examples
+    --------
+    >>> G = TF([0, 1], [1, -0.7])
+    >>> G.poles, G.delay
+    (array([0.7]), 1)
+    """
+
+    #: Leading zeros of the numerator. `terms` holds the `nb` coefficients after them, then a1, ...
+    delay: int
+    nb: int
+
+    def __init__(self, num: Any, den: Any = (1,)) -> None:
+        b = as_sequence(num, "num", MAX_DELAY + MAX_NUMERATOR)
+        lead, *a = as_sequence(den, "den", MAX_POLES + 1)
+        if lead is None or isinstance(lead, Param) or lead == 0:
+            raise ValueError(f"den[0] is {lead!r}; it must be a number other than zero")
+        if lead != 1:
+            b, a = ([c if c is None else c / lead for c in side] for side in (b, a))
+        delay = next((i for i, c in enumerate(b) if c != 0), 0)
+        nb = check_count(len(b) - delay, "the length of num after its delay", 1, MAX_NUMERATOR)
+        terms = {f"b{i}": b[i] for i in range(delay, len(b))}
+        super().__init__(terms | {f"a{i}": c for i, c in enumerate(a, 1)}, delay=delay, nb=nb)
+
+    @classmethod
+    def free(cls, nb: int, na: int, nk: int = 0) -> TF:
+        """`nb` unknown numerator coefficients after `nk` samples of delay, and `na` poles."""
+        nb = check_count(nb, "nb", 1, MAX_NUMERATOR)
+        na, nk = check_count(na, "na", 0, MAX_POLES), check_count(nk, "nk", 0, MAX_DELAY)
+        return cls([0] * nk + [None] * nb, [1] + [None] * na)
+
+    @property
+    def na(self) -> int:
+        """The number of poles."""
+        return len(self.terms) - self.nb
+
+    @property
+    def num_terms(self) -> tuple[Coefficient, ...]:
+        """The numerator's coefficients after the delay."""
+        return self.terms[: self.nb]
+
+    @property
+    def den_terms(self) -> tuple[Coefficient, ...]:
+        """The denominator's coefficients after the leading 1."""
+        return self.terms[self.nb :]
+
+    @property
+    def num(self) -> Array:
+        """Current numerator, delay included; NaN where no value is known."""
+        return np.concatenate([np.zeros(self.delay), self.values[: self.nb]])
+
+    @property
+    def den(self) -> Array:
+        """Current denominator; NaN where no value is known."""
+        return np.concatenate([[1.0], self.values[self.nb :]])
+
+    @property
+    def poles(self) -> NDArray[Any]:
+        """Roots of the denominator in z. Those that a delay adds at the origin are left out."""
+        return np.roots([1.0, *self.known_values()[self.nb :]])
+
+    @property
+    def zeros(self) -> NDArray[Any]:
+        """Roots of the numerator in z."""
+        return np.roots(self.known_values()[: self.nb])
+
+    def frequency_response(self, omega: ArrayLike) -> NDArray[np.complex128]:
+        """G(e^{iω}) at `omega`, in radians a sample."""
+        values, shift = self.known_values(), np.exp(-1j * as_real(omega, "omega"))
+        num = np.polyval(values[: self.nb][::-1], shift)
+        return shift**self.delay * num / np.polyval([*values[self.nb :][::-1], 1.0], shift)

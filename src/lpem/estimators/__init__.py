@@ -1,0 +1,1 @@
+"""Criteria, start values and the hand-over to SciPy's solvers."""

@@ -1,0 +1,1 @@
+"""How far to trust an estimate: covariance, identifiability and residual tests."""

@@ -1,0 +1,1 @@
+"""Measurement files in, saved results in and out."""

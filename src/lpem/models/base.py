@@ -1,0 +1,221 @@
+"""What every model offers: to users, and to the estimators."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from lpem.blocks.block import Immutable, no_value
+from lpem.blocks.param import Parameters, as_number
+from lpem.models import prediction
+from lpem.models.point import Point
+from lpem.signals import (
+    INITIAL_MODES,
+    Array,
+    Data,
+    Experiment,
+    Seed,
+    as_data,
+    as_signal,
+    check_choice,
+    check_count,
+    generator,
+)
+
+MAX_DENSE = 20_000  # rows of a dense Σ: 3.2 GB
+MAX_FORECAST = 10**8
+
+
+class Model(Immutable, ABC):
+    """A causal stochastic model with two moments. Immutable.
+
+    Every method takes `initial`, which says how each record starts: "zero" (at rest), "periodic"
+    (whole periods in steady state) or "estimate" (an unknown state).
+    """
+
+    parameters: Parameters
+    #: The default for `initial`. A fit sets it.
+    initial: str = "zero"
+    #: The values that `initial` may take.
+    initial_modes: tuple[str, ...] = INITIAL_MODES
+    #: Channel counts; None where the data decide.
+    nu: int | None = None
+    ny: int | None = None
+
+    # For estimators and subclasses
+
+    @abstractmethod
+    def at(self, theta: Array, initial: str, directions: Array | None = None) -> Point:
+        """The moments at θ, with derivatives along the columns of `directions`.
+
+        Raises `Infeasible` where they do not exist.
+        """
+
+    @abstractmethod
+    def valued(self, values: Mapping[str, float | None]) -> Self:
+        """A copy with these values, whose names are known to be parameters."""
+
+    @abstractmethod
+    def realise(
+        self, experiment: Experiment, initial: str, rng: np.random.Generator | None
+    ) -> Array:
+        """One realisation (N, ny) at the current values; without noise if `rng` is None."""
+
+    def adapted(self, data: Data) -> Self:
+        """The model for the channels of `data`, or an error if it has other ones."""
+        for name, want, got in (("u", self.nu, data.nu), ("y", self.ny, data.ny or self.ny)):
+            if want is not None and want != got:
+                found = f"has {got} channels" if got else "is None"
+                raise ValueError(f"{name} {found} but the model has {want}; time is the first axis")
+        return self
+
+    def frozen(self, theta: Array, data: Data, initial: str) -> Self:
+        """A copy whose approximations suit a search near θ on `data`, and stay fixed in it.
+
+        Choices such as a bandwidth or a number of realisations would otherwise follow θ and make
+        the criterion jump. Returns `self` if it is frozen and still suits θ.
+        """
+        return self
+
+    def with_initial(self, initial: str) -> Self:
+        """A copy with another default for `initial`."""
+        return self._copy(initial=self.check_initial(initial))
+
+    def check_initial(self, initial: str | None) -> str:
+        """`initial`, or this model's default for None."""
+        return check_choice(
+            self.initial if initial is None else initial, "initial", self.initial_modes
+        )
+
+    def theta(self) -> Array:
+        """The current values, or an error that names the parameters that have none."""
+        values = self.parameters.values
+        if np.isnan(values).any():
+            raise no_value(np.compress(np.isnan(values), self.parameters.names))
+        return values
+
+    def point(self, data: Data, initial: str | None = None) -> Point:
+        """The moments at the current values."""
+        model = self.adapted(data)
+        return model.at(model.theta(), self.check_initial(initial))
+
+    # For users
+
+    @property
+    def params(self) -> dict[str, float | None]:
+        """The estimated names with their current values; None where there is none yet."""
+        pairs = self.parameters.mapping(self.parameters.values).items()
+        return {name: None if np.isnan(value) else value for name, value in pairs}
+
+    def with_params(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> Self:
+        """A copy with new values for some parameters."""
+        values = {**({} if mapping is None else mapping), **values}
+        self.parameters.check_names(values)
+        return self.valued({k: v if v is None else as_number(v, k) for k, v in values.items()})
+
+    def mean(self, u: Any, *, initial: str | None = None) -> Any:
+        """μ = E[y], the output-error predictor."""
+        data = as_data(u)
+        point = self.point(data, initial)
+        return data.unpack([point.mean(experiment).value for experiment in data])
+
+    def covariance(self, u: Any, *, initial: str | None = None) -> Any:
+        """The dense covariance Σ of the outputs, stacked time by time; at most 20,000 rows."""
+        data = as_data(u)
+        rows = np.array([len(experiment) * (self.ny or 1) for experiment in data], dtype=float)
+        if rows @ rows > MAX_DENSE**2:
+            raise ValueError(
+                f"u is too long for a dense covariance: it would take {8e-9 * rows @ rows:.3g} GB "
+                f"of memory, and the limit is {MAX_DENSE} rows. `innovations` factors it in O(N)"
+            )
+        point = self.point(data, initial)
+        matrices = [point.covariance(experiment) for experiment in data]
+        return matrices if data.listed else matrices[0]
+
+    def innovations(self, u: Any, y: Any, *, initial: str | None = None) -> tuple[Any, Any]:
+        """`(e, var)`: e = L⁻¹(y − μ) and the diagonal (blocks) of Λ, where Σ = L Λ Lᵀ.
+
+        `e` is NaN where `y` is missing.
+        """
+        data = _with_outputs(u, y)
+        e, var = zip(*self._predictions(data, initial, 1), strict=True)
+        for experiment, predicted in zip(data, e, strict=True):
+            np.subtract(experiment.y, predicted, out=predicted)
+        return data.unpack(e), data.unpack(var)
+
+    def predict(self, u: Any, y: Any, steps: int = 1, *, initial: str | None = None) -> Any:
+        """The optimal linear predictor of each output from outputs at least `steps` old."""
+        data = _with_outputs(u, y)
+        steps = check_count(steps, "steps", 1)
+        return data.unpack([mean for mean, _ in self._predictions(data, initial, steps)])
+
+    def forecast(
+        self,
+        u: Any,
+        y: Any,
+        u_future: Any = None,
+        steps: int | None = None,
+        *,
+        initial: str | None = None,
+    ) -> tuple[Any, Any]:
+        """`(mean, var)` of the outputs after the record, for `u_future` or, with no input, `steps`."""
+        data = _with_outputs(u, y)
+        point = self.point(data, initial)
+        means, variances = [], []
+        for experiment, future in zip(data, _futures(data, u_future, steps), strict=True):
+            mean, var = prediction.forecast(point, experiment, future)
+            means.append(mean)
+            variances.append(var)
+        return data.unpack(means), data.unpack(variances)
+
+    def simulate(
+        self, u: Any, rng: Seed = None, noise: bool = True, *, initial: str | None = None
+    ) -> Any:
+        """One realisation of the output. `noise=False` sets w = v = 0, which is not the mean.
+
+        A time series has no `u`: give the number of samples in its place.
+        """
+        if isinstance(u, int | np.integer) and not self.nu:
+            empty = np.empty((check_count(u, "the number of samples", 1, MAX_FORECAST), 0))
+            data = Data((Experiment(empty, empty),))
+        else:
+            data = as_data(u)
+        model, mode = self.adapted(data), self.check_initial(initial)
+        draws = generator(rng, "simulate") if noise else None
+        return data.unpack([model.realise(experiment, mode, draws) for experiment in data])
+
+    def _predictions(
+        self, data: Data, initial: str | None, steps: int
+    ) -> Iterator[tuple[Array, Array]]:
+        point = self.point(data, initial)
+        return (prediction.predict(point, experiment, steps) for experiment in data)
+
+
+def _with_outputs(u: Any, y: Any) -> Data:
+    if y is None:
+        raise ValueError("y is None, but predictions need the measured outputs")
+    return as_data(u, y)
+
+
+def _futures(data: Data, u_future: Any, steps: int | None) -> list[Array]:
+    """The future input of each experiment."""
+    if steps is not None:
+        steps = check_count(steps, "steps", 1, MAX_FORECAST)
+    if not data.nu:
+        if steps is None or u_future is not None:
+            raise ValueError("a time series has no u_future; say how far to forecast with steps")
+        return [np.empty((steps, 0))] * len(data)
+    if u_future is None:
+        raise ValueError("u_future is needed: the forecast depends on the inputs to come")
+    futures = [as_signal(f, "u_future") for f in (u_future if data.listed else [u_future])]
+    if len(futures) != len(data):
+        raise ValueError(f"u has {len(data)} experiments but u_future has {len(futures)}")
+    for future in futures:
+        if future.shape[1] != data.nu:
+            raise ValueError(f"u has {data.nu} channels but u_future has {future.shape[1]}")
+        if steps is not None and steps > len(future):
+            raise ValueError(f"steps is {steps} but u_future has {len(future)} samples")
+    return [future[:steps] for future in futures]

@@ -1,0 +1,176 @@
+"""The one place where users' arrays and options are checked and become experiments."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[np.float64]
+Seed: TypeAlias = int | np.random.Generator | None
+
+INITIAL_MODES = ("estimate", "periodic", "zero")
+MAX_CHANNELS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """One record: `u` is (N, nu) and `y` is (N, ny), C-ordered float64, never written to.
+
+    A time series has nu = 0, and a record without outputs has ny = 0. NaN in `y` is missing.
+    """
+
+    u: Array
+    y: Array
+
+    def __len__(self) -> int:
+        return len(self.u)
+
+    def head(self, samples: int) -> Experiment:
+        """The first `samples` samples, without a copy."""
+        return Experiment(self.u[:samples], self.y[:samples])
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Checked experiments, and whether the user gave them as a list."""
+
+    experiments: tuple[Experiment, ...]
+    listed: bool = False
+
+    def __iter__(self) -> Iterator[Experiment]:
+        return iter(self.experiments)
+
+    def __len__(self) -> int:
+        return len(self.experiments)
+
+    @property
+    def nu(self) -> int:
+        return self.experiments[0].u.shape[1]
+
+    @property
+    def ny(self) -> int:
+        return self.experiments[0].y.shape[1]
+
+    @property
+    def observed(self) -> int:
+        """The number of output values that are not missing."""
+        return sum(e.y.size - int(np.count_nonzero(np.isnan(e.y))) for e in self)
+
+    def unpack(self, arrays: Sequence[Array]) -> Any:
+        """Shape one (N, ny, ...) array for each experiment the way the user gave the data."""
+        shaped = [a.reshape(len(a)) if a.shape[1] == 1 else a for a in arrays]
+        return shaped if self.listed else shaped[0]
+
+
+def as_data(u: Any, y: Any = None) -> Data:
+    """Check `u` and `y`, either of which may be None, and pair them into experiments."""
+    if u is None and y is None:
+        raise ValueError("u is None and there is no y, so the length of the record is unknown")
+    u_listed, y_listed = _is_list_of_records(u), _is_list_of_records(y)
+    if u is not None and y is not None and u_listed != y_listed:
+        many, one = ("u", "y") if u_listed else ("y", "u")
+        raise ValueError(
+            f"{many} is a list, which means several experiments, but {one} is one array; "
+            f"for several channels pass np.column_stack({many})"
+        )
+    listed = u_listed or y_listed
+    us, ys = (list(u) if u_listed else [u]), (list(y) if y_listed else [y])
+    us, ys = (us * len(ys) if u is None else us), (ys * len(us) if y is None else ys)
+    if len(us) != len(ys):
+        raise ValueError(f"u has {len(us)} experiments but y has {len(ys)}")
+    experiments: list[Experiment] = []
+    for index, (one_u, one_y) in enumerate(zip(us, ys, strict=True)):
+        where = f" (experiment {index})" if listed else ""
+        experiments.append(_pair(one_u, one_y, where))
+        for name in "uy":
+            got, first = (getattr(experiments[i], name).shape[1] for i in (-1, 0))
+            if got != first:
+                raise ValueError(f"{name} has {got} channels{where} but {first} in experiment 0")
+    return Data(tuple(experiments), listed)
+
+
+def as_signal(values: Any, name: str, where: str = "", *, missing: bool = False) -> Array:
+    """One signal as (N, channels) float64. NaN passes only where samples may be `missing`."""
+    array = as_real(values, name + where)
+    if array.ndim not in (1, 2) or array.size == 0:
+        raise ValueError(f"{name} has shape {array.shape}{where}; it must be (N,) or (N, channels)")
+    array = np.ascontiguousarray(array.reshape(len(array), -1))
+    samples, channels = array.shape
+    if channels > MAX_CHANNELS or (samples == 1 and channels > 8):
+        raise ValueError(
+            f"{name} has shape {array.shape}{where}, but time is the first axis and at most "
+            f"{MAX_CHANNELS} channels are taken; pass its transpose, {name}.T"
+        )
+    finite = np.isfinite(array)
+    if not finite.all():
+        bad = np.isinf(array) if missing else ~finite
+        if bad.any():
+            sample, channel = np.argwhere(bad)[0]
+            index = f"{sample}, {channel}" if channels > 1 else f"{sample}"
+            rule = "mark a missing sample with NaN" if missing else "every value must be finite"
+            raise ValueError(f"{name}[{index}] is {array[sample, channel]}{where}; {rule}")
+    return array
+
+
+def as_real(values: Any, name: str) -> Array:
+    """Anything array-like as float64. Masked entries become NaN."""
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(np.result_type(values.dtype, np.float64)).filled(np.nan)
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"found values of type {array.dtype}")
+        return array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of real numbers: {error}") from None
+
+
+def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`; the error lists them."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
+    return value
+
+
+def check_count(value: Any, name: str, low: int = 0, high: int | None = None) -> int:
+    """Return `value` as an int if it is a whole number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if value < low:
+        raise ValueError(f"{name} is {value}; it must be at least {low}")
+    if high is not None and value > high:
+        raise ValueError(f"{name} is {value}; the limit is {high}")
+    return int(value)
+
+
+def generator(rng: Seed, purpose: str) -> np.random.Generator:
+    """The generator for `rng`. An integer is mixed with `purpose`, so no two uses share draws."""
+    if isinstance(rng, np.random.Generator):
+        return rng
+    if rng is None:
+        return np.random.default_rng()
+    return np.random.default_rng([check_count(rng, "rng"), zlib.crc32(purpose.encode())])
+
+
+def _is_list_of_records(values: Any) -> bool:
+    return isinstance(values, list | tuple) and len(values) > 0 and np.ndim(values[0]) > 0
+
+
+def _pair(u: Any, y: Any, where: str) -> Experiment:
+    if u is None:
+        y = as_signal(y, "y", where, missing=True)
+        return Experiment(np.empty((len(y), 0)), y)
+    u = as_signal(u, "u", where)
+    if y is None:
+        return Experiment(u, np.empty((len(u), 0)))
+    y = as_signal(y, "y", where, missing=True)
+    if len(u) != len(y):
+        turned = u.shape[1] == len(y) or y.shape[1] == len(u)
+        hint = "; time is the first axis, so pass the transpose" if turned else ""
+        raise ValueError(f"u has {len(u)} samples but y has {len(y)}{where}{hint}")
+    return Experiment(u, y)
