@@ -1,0 +1,13 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of benchmark records, which are not part of the repository."""
+    folder = os.environ.get("LPEM_DATA")
+    if not folder:
+        pytest.skip("set LPEM_DATA to the folder of benchmark records")
+    return Path(folder)
