@@ -1,5 +1,6 @@
 """Linear prediction-error methods for stochastic nonlinear dynamic models."""
 
+from lpem import datasets
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Sigmoid, Spline
 from lpem.blocks.param import Param
@@ -17,4 +18,5 @@ __all__ = [
     "Saturation",
     "Sigmoid",
     "Spline",
+    "datasets",
 ]
