@@ -1,6 +1,6 @@
 """Linear prediction-error methods for stochastic nonlinear dynamic models."""
 
-from lpem import datasets
+from lpem import datasets, linalg
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Sigmoid, Spline
 from lpem.blocks.param import Param
@@ -19,4 +19,5 @@ __all__ = [
     "Sigmoid",
     "Spline",
     "datasets",
+    "linalg",
 ]

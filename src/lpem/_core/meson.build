@@ -1,5 +1,6 @@
 modules = [
   'cpu',
+  'ldl',
 ]
 foreach name : modules
   py.extension_module(

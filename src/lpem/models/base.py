@@ -10,6 +10,7 @@ import numpy as np
 
 from lpem.blocks.block import Immutable, no_value
 from lpem.blocks.param import Parameters, as_number
+from lpem.linalg import MAX_ROWS
 from lpem.models import prediction
 from lpem.models.point import Point
 from lpem.signals import (
@@ -25,7 +26,7 @@ from lpem.signals import (
     generator,
 )
 
-MAX_DENSE = 20_000  # rows of a dense Σ: 3.2 GB
+MAX_DENSE = MAX_ROWS
 MAX_FORECAST = 10**8
 
 

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lpem.errors import Infeasible as Infeasible
+from lpem.errors import NotPositiveDefinite as NotPositiveDefinite
 from lpem.signals import Array, Experiment
 
 
@@ -28,24 +30,6 @@ class Criterion(IntEnum):
     def method(self) -> str:
         """The name that `fit` takes."""
         return self.name.lower().replace("_", "-")
-
-
-class Infeasible(ValueError):
-    """The moments do not exist at this θ. A search shortens its step; elsewhere it is an error."""
-
-
-class NotPositiveDefinite(Infeasible):
-    """Σ has a pivot that is not positive."""
-
-    def __init__(self, sample: int) -> None:
-        super().__init__(sample)
-        self.sample = sample
-
-    def __str__(self) -> str:
-        return (
-            f"the covariance is not positive definite at sample {self.sample}: the outputs before "
-            "it leave no variance there. Does the model lack measurement noise?"
-        )
 
 
 class Jet(NamedTuple):
