@@ -5,6 +5,7 @@ from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Sigmoid, Spline
 from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
+from lpem.estimators.nonparametric import frequency_response
 
 __version__ = "0.1.0"
 
@@ -19,5 +20,6 @@ __all__ = [
     "Sigmoid",
     "Spline",
     "datasets",
+    "frequency_response",
     "linalg",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lpem.blocks import convert
 from lpem.blocks.block import Block, as_sequence
 from lpem.blocks.param import Coefficient, Param
 from lpem.signals import Array, as_real, check_count
@@ -20,7 +21,8 @@ class TF(Block):
     """A transfer function num(q⁻¹) / den(q⁻¹), in ascending powers as `lfilter` takes them.
 
     Coefficients are numbers (fixed) or `Param`s (estimated). Both polynomials are divided by
-    `den[0]`, which must be a number.
+    `den[0]`, which must be a number. `dt`, the sample time, only travels with the block to and
+    from other libraries.
 
     Examples
     --------
@@ -32,8 +34,9 @@ class TF(Block):
     #: Leading zeros of the numerator. `terms` holds the `nb` coefficients after them, then a1, ...
     delay: int
     nb: int
+    dt: float | None
 
-    def __init__(self, num: Any, den: Any = (1,)) -> None:
+    def __init__(self, num: Any, den: Any = (1,), *, dt: float | None = None) -> None:
         b = as_sequence(num, "num", MAX_DELAY + MAX_NUMERATOR)
         lead, *a = as_sequence(den, "den", MAX_POLES + 1)
         if lead is None or isinstance(lead, Param) or lead == 0:
@@ -43,7 +46,8 @@ class TF(Block):
         delay = next((i for i, c in enumerate(b) if c != 0), 0)
         nb = check_count(len(b) - delay, "the length of num after its delay", 1, MAX_NUMERATOR)
         terms = {f"b{i}": b[i] for i in range(delay, len(b))}
-        super().__init__(terms | {f"a{i}": c for i, c in enumerate(a, 1)}, delay=delay, nb=nb)
+        terms |= {f"a{i}": c for i, c in enumerate(a, 1)}
+        super().__init__(terms, delay=delay, nb=nb, dt=convert.check_sample_time(dt))
 
     @classmethod
     def free(cls, nb: int, na: int, nk: int = 0) -> TF:
@@ -51,6 +55,37 @@ class TF(Block):
         nb = check_count(nb, "nb", 1, MAX_NUMERATOR)
         na, nk = check_count(na, "na", 0, MAX_POLES), check_count(nk, "nk", 0, MAX_DELAY)
         return cls([0] * nk + [None] * nb, [1] + [None] * na)
+
+    @classmethod
+    def from_scipy(cls, system: Any) -> TF:
+        """From a `scipy.signal.dlti` in any form, or a tuple such as `cont2discrete` returns."""
+        num, den, dt = convert.from_scipy(system)
+        return cls(num, den, dt=dt)
+
+    @classmethod
+    def from_control(cls, system: Any) -> TF:
+        """From a discrete-time transfer function or state-space system of python-control."""
+        num, den, dt = convert.from_control(system)
+        return cls(num, den, dt=dt)
+
+    def to_scipy(self, dt: float | None = None) -> Any:
+        """As a `scipy.signal.dlti` with the same response, and the sample time `dt` or its own.
+
+        Examples
+        --------
+        >>> system = TF([0, 0, 1], [1, -0.7]).to_scipy(dt=0.1)
+        >>> system.num, system.den, system.dt
+        (array([1.]), array([ 1. , -0.7,  0. ]), 0.1)
+        """
+        return convert.to_scipy(*self._exported(dt))
+
+    def to_control(self, dt: float | None = None) -> Any:
+        """For python-control, with the same response, and the sample time `dt` or its own."""
+        return convert.to_control(*self._exported(dt))
+
+    def _exported(self, dt: float | None) -> tuple[Array, Array, float | None]:
+        self.known_values()
+        return self.num, self.den, convert.check_sample_time(dt) or self.dt
 
     @property
     def na(self) -> int:
