@@ -1,0 +1,336 @@
+"""Bounded minimisation of a criterion in compressed form: SciPy steps, and we judge.
+
+SciPy's own tests depend on units and also pass at the edge of an infeasible region, so they are
+switched off. `Search` sees every evaluation and ends the run by raising `Stop`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg.lapack import dgeqrf
+from scipy.optimize import leastsq, nnls
+
+from lpem.models.point import Infeasible
+from lpem.signals import Array, check_choice
+
+MAX_ITER = 500
+#: The decrease left at convergence, in noise variances: θ is then within 0.001 standard errors.
+TOLERANCE = 1e-6
+
+_RIDGE = 1e-10  # with unit columns, a singular value below this is a null direction
+_FLAT = 1e-3  # and one below this may belong to a valley that Gauss-Newton misjudges
+_WINDOW = 10  # iterations over which progress is measured
+_ROUNDING = 8 * float(np.finfo(float).eps)
+
+
+class Linearisation(NamedTuple):
+    """A criterion near θ: criterion(θ + δ) ≈ value − ‖z‖² + ‖z + R δ‖². R may have any shape."""
+
+    value: float
+    z: Array
+    R: Array
+
+
+class Solution(NamedTuple):
+    """The best point seen, and how the search ended."""
+
+    theta: Array
+    at: Linearisation
+    converged: bool
+    message: str
+    iterations: int
+
+
+class Stop(Exception):
+    """Ends a search from within SciPy. Its arguments are `converged` and the message."""
+
+
+class _Restart(Exception):
+    """MINPACK's picture of the problem is out of date."""
+
+
+class Search:
+    """The best point so far, and the test for convergence.
+
+    Parameters
+    ----------
+    samples : int
+        The number of residuals. The noise variance, the unit of `tolerance`, is value / samples.
+    likelihood : bool
+        The value is −2 log likelihood instead of a sum of squares, and the unit is 1.
+    precision, signal : float
+        The relative error of the residuals' computation, and the norm of what they are the
+        differences of. Once a step fails, a decrease that this error hides counts as none.
+    report : callable, optional
+        Called with the value after each iteration.
+    """
+
+    def __init__(
+        self,
+        evaluate: Callable[[Array], Linearisation],
+        start: Array,
+        lower: Array,
+        upper: Array,
+        *,
+        max_iter: int = MAX_ITER,
+        tolerance: float = TOLERANCE,
+        samples: int = 1,
+        likelihood: bool = False,
+        precision: float = 1e-9,
+        signal: float = 0.0,
+        report: Callable[[float], None] | None = None,
+    ) -> None:
+        self.evaluate, self.lower, self.upper, self.report = evaluate, lower, upper, report
+        self.max_iter, self.tolerance, self.samples = max_iter, tolerance, samples
+        self.likelihood, self.precision, self.signal = likelihood, precision, signal
+        self.values: list[float] = []
+        self.walled = -_WINDOW  # the last iteration with an infeasible trial
+        theta = np.minimum(np.maximum(start, lower), upper)
+        at = evaluate(theta)
+        if not _finite(at):
+            raise Infeasible("the criterion or its derivatives are not finite at the start values")
+        self._move(theta, at)
+
+    @property
+    def iterations(self) -> int:
+        """Steps that lowered the value."""
+        return len(self.values) - 1
+
+    def visit(self, theta: Array) -> Linearisation | None:
+        """Evaluate a trial within the bounds; None if it is infeasible. May raise `Stop`."""
+        try:
+            at = self.evaluate(theta)
+        except Infeasible:
+            at = None
+        if at is None or not _finite(at):
+            self.walled = self.iterations
+            return None
+        if at.value < self.at.value:
+            self._move(theta, at)
+            if self.report is not None:
+                self.report(at.value)
+            self.judge()
+            return self.at
+        self._accept_below(self.resolution())
+        return at
+
+    def judge(self) -> None:
+        """Raise `Stop` if the search is over."""
+        self._accept_below(max(self.tolerance * self.unit, self.rounding**2))
+        if self.iterations >= _WINDOW:
+            gained = self.values[-1 - _WINDOW] - self.at.value
+            if gained <= 1e4 * self.tolerance * self.unit:
+                self._accept_flat()
+        if self.iterations >= self.max_iter:
+            raise self._failure(f"stopped at the limit of max_iter={self.max_iter} iterations")
+
+    def stalled(self) -> Stop:
+        """The verdict when no step lowers the value any more."""
+        try:
+            self._accept_below(max(self.resolution(), 1e3 * self.tolerance * self.unit))
+            self._accept_flat()
+        except Stop as stop:
+            return stop
+        if self.iterations - self.walled < _WINDOW:
+            return self._failure(
+                "stopped at the edge of the region where the model is defined (stable filters, "
+                "a positive covariance, finite values)"
+            )
+        return self._failure("no step lowers the criterion")
+
+    def resolution(self) -> float:
+        """The smallest decrease that the computed value shows."""
+        error = self.rounding + self.precision * self.signal
+        return self.precision * self.samples * self.unit + error * (error + math.sqrt(self.unit))
+
+    def _move(self, theta: Array, at: Linearisation) -> None:
+        self.theta, self.at = theta, at
+        self.values.append(at.value)
+        self.unit = 1.0 if self.likelihood else max(at.value / self.samples, 1e-300)
+        norms = np.sqrt(np.add.reduce(at.R * at.R))
+        #: How far the residuals move if θ is doubled, and if it is rounded.
+        self.reach = math.hypot(*(norms * theta).tolist())
+        self.rounding = _ROUNDING * (self.reach + self.signal)
+        self.scale = norms + (norms == 0)
+        self.expected, self.held, pivot = self._decrease(_RIDGE)
+        if pivot < 1e3 * _RIDGE:
+            # What z has along a null direction is an accident of rounding.
+            U, s, _ = np.linalg.svd(at.R / self.scale, full_matrices=False)
+            U = U[:, s > _RIDGE]
+            self.at = Linearisation(at.value, U @ (at.z @ U), at.R)
+            self.expected, self.held, _ = self._decrease(_RIDGE)
+
+    def _decrease(self, ridge: float) -> tuple[float, list[int], float]:
+        """A Gauss-Newton step's gain, the parameters that bounds hold, and the least pivot."""
+        rows, p = self.at.R.shape
+        system = np.zeros((rows + p + 1, p + 1))
+        system[:rows, :p], system[:rows, p] = self.at.R, self.at.z
+        system[rows:].reshape(-1)[: p * (p + 1) : p + 2] = ridge * self.scale
+        low, high = self.theta <= self.lower, self.theta >= self.upper
+        bound = low | high
+        inside = p - np.count_nonzero(bound)
+        if inside == p:
+            factor = dgeqrf(system)[0]
+            z, pivots = factor[:p, p], factor.diagonal()[:p] / self.scale
+            return float(z @ z), [], min(map(abs, pivots.tolist()), default=1.0)
+        # With the others eliminated, steps off the bounds solve a non-negative least squares.
+        order = np.argsort(bound, kind="stable")
+        system[:, :p] = (system[:, :p] * (np.where(high, -1, 1) / self.scale))[:, order]
+        factor = np.triu(dgeqrf(system)[0][:p])
+        z, corner = factor[:, p], factor[inside:, inside:p]
+        size = math.hypot(*z.tolist()) or 1.0
+        step = nnls(corner, -z[inside:] / size, maxiter=30 * p)[0]
+        gain = np.concatenate([z[:inside], size * corner @ step])
+        return float(gain @ gain), order[inside:][step == 0].tolist(), abs(factor.diagonal()).min()
+
+    def _accept_below(self, threshold: float) -> None:
+        if self.expected <= threshold:
+            raise Stop(True, f"converged: {self._measure(self.expected, threshold)}")
+
+    def _accept_flat(self) -> None:
+        # Where J loses rank at the minimum, Gauss-Newton keeps promising about one noise variance
+        # for each lost direction, and no step collects it.
+        threshold = max(1e4 * self.tolerance * self.unit, self.resolution())
+        if (
+            self.iterations - self.walled >= _WINDOW
+            and self.expected <= (10 + len(self.theta)) * self.unit + threshold
+            and (firm := self._decrease(_FLAT)[0]) <= threshold
+        ):
+            across = self._measure(firm, threshold)
+            raise Stop(True, f"converged in a flat valley: across it, {across}")
+
+    def _failure(self, reason: str) -> Stop:
+        return Stop(False, f"{reason}: {self._measure(self.expected, self.tolerance * self.unit)}")
+
+    def _measure(self, decrease: float, threshold: float) -> str:
+        return (
+            f"the expected remaining decrease is {decrease / self.unit:.2g} noise variances "
+            f"(threshold {threshold / self.unit:.2g})"
+        )
+
+
+def solve(
+    evaluate: Callable[[Array], Linearisation],
+    start: Array,
+    lower: Array,
+    upper: Array,
+    *,
+    solver: str = "auto",
+    **options: Any,
+) -> Solution:
+    """Minimise from `start` within the bounds. The `options` are those of `Search`.
+
+    `evaluate` may raise `Infeasible`, which shortens the step; at `start` it is passed on.
+    """
+    method = SOLVERS[check_choice(solver, "solver", SOLVERS)]
+    with np.errstate(all="ignore"):  # a wild trial may overflow, and is then refused
+        search = Search(evaluate, start, lower, upper, **options)
+        try:
+            search.judge()
+            method(search)
+            raise search.stalled()
+        except Stop as stop:
+            converged, message = stop.args
+    return Solution(search.theta, search.at, converged, message, search.iterations)
+
+
+def levenberg_marquardt(search: Search) -> None:
+    """MINPACK on the parameters that no bound holds, restarted when that set changes."""
+    radius = 100 * math.sqrt(search.expected) + search.reach
+    while True:
+        run = _Run(search)
+        try:
+            # The origin is the start, so `factor` is the first trust radius.
+            leastsq(
+                run.residuals, np.zeros(len(run.free)), Dfun=run.jacobian, full_output=True,
+                ftol=1e-15, xtol=1e-12, maxfev=10**9, factor=radius,
+            )  # fmt: skip
+            return
+        except _Restart:
+            radius = 10 * math.hypot(*(run.step * search.scale[run.free]).tolist())
+            radius = max(radius, math.sqrt(search.expected))
+
+
+#: Each takes steps through `Search.visit` until that raises, and returns if it is stuck.
+SOLVERS: dict[str, Callable[[Search], None]] = {
+    "auto": levenberg_marquardt,
+    "lm": levenberg_marquardt,
+}
+
+
+class _Run:
+    """The problem as MINPACK sees it, in x = θ − origin.
+
+    The residuals [z, √(value + shift − ‖z‖²), 0] have the criterion as their sum of squares, up to
+    `shift`. The Jacobian [R; 0; ridge] ends in rows that keep steps out of null directions.
+    """
+
+    def __init__(self, search: Search) -> None:
+        self.search, self.origin, self.held = search, search.theta, search.held
+        self.free = np.array([i for i in range(len(self.origin)) if i not in self.held])
+        self.shift = 0.0
+        if search.likelihood:
+            self.shift = 4 * float(search.at.z @ search.at.z) + search.samples - search.at.value
+        self.rows = len(search.at.z)
+        self.step = np.zeros(len(self.free))
+        self._keep(self.step)
+
+    def residuals(self, x: Array) -> Array:
+        if x.tobytes() == self.key:
+            return self.f.copy()
+        search = self.search
+        theta = self.origin.copy()
+        theta[self.free] += x
+        self.step = x - self.x
+        crosses = np.count_nonzero((theta < search.lower) | (theta > search.upper))
+        if crosses:
+            theta = self._shortened(theta)
+        at = search.visit(theta)
+        if at is search.at:
+            if crosses or search.held != self.held:
+                raise _Restart
+            self._keep(x)
+            return self.f.copy()
+        if not np.count_nonzero(np.abs(self.step) * search.scale[self.free] > search.rounding / 8):
+            raise search.stalled()
+        # A refused trial needs only its norm. One 100 times larger shrinks the radius tenfold.
+        ceiling = 1e4 * (search.at.value + self.shift)
+        f = np.zeros(len(self.f))
+        f[0] = math.sqrt(ceiling if at is None else min(at.value + self.shift, ceiling)) * (
+            1 + 1e-15
+        )
+        return f
+
+    def jacobian(self, x: Array) -> Array:
+        if x.tobytes() != self.key:
+            raise _Restart
+        n = len(x)
+        J = np.zeros((len(self.f), n))
+        J[: self.rows] = self.search.at.R[:, self.free] if self.held else self.search.at.R
+        J[-n:].reshape(-1)[:: n + 1] = _RIDGE * self.search.scale[self.free]
+        return J
+
+    def _keep(self, x: Array) -> None:
+        value, z, _ = self.search.at
+        rest = value + self.shift - float(z @ z)
+        if len(z) != self.rows or (rest < 0 and self.search.likelihood):
+            raise _Restart
+        self.x, self.key = x.copy(), x.tobytes()
+        self.f = np.zeros(self.rows + 1 + len(x))
+        self.f[: self.rows], self.f[self.rows] = z, math.sqrt(max(rest, 0.0))
+
+    def _shortened(self, theta: Array) -> Array:
+        """The step cut at the first bound, which keeps its direction; a bound at hand clips."""
+        best, lower, upper = self.search.theta, self.search.lower, self.search.upper
+        clipped = np.clip(theta, lower, upper)
+        shares = np.where(clipped == theta, 1.0, (clipped - best) / (theta - best))
+        share = shares[shares > 1e-3].min(initial=1.0)
+        return np.where(shares <= share, clipped, best + share * (theta - best)).clip(lower, upper)
+
+
+def _finite(at: Linearisation) -> bool:
+    return math.isfinite(at.value + float(np.vdot(at.R, at.R)) + float(at.z @ at.z))

@@ -1,0 +1,115 @@
+"""The search and its verdicts, against closed forms and SciPy's bounded linear least squares."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.optimize import lsq_linear
+
+from lpem.estimators.solver import Linearisation, solve
+from lpem.models.point import Infeasible
+
+
+def run(rows, start, lower=-np.inf, upper=np.inf, **options):
+    def evaluate(theta):
+        r, J = rows(theta)
+        Q, R = np.linalg.qr(J)
+        return Linearisation(float(r @ r), Q.T @ r, R)
+
+    start = np.array(start, dtype=float)
+    lower, upper = np.full(start.shape, lower), np.full(start.shape, upper)
+    return solve(evaluate, start, lower, upper, samples=len(rows(start)[0]), **options)
+
+
+def rosenbrock(x):
+    return np.array([10 * (x[1] - x[0] ** 2), 1 - x[0]]), np.array([[-20 * x[0], 10], [-1, 0]])
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_zero_residual_problem_is_solved_to_rounding_in_any_units(scale):
+    solution = run(lambda x: [scale * a for a in rosenbrock(x)], [-1.2, 1])
+    assert solution.converged
+    np.testing.assert_allclose(solution.theta, 1, rtol=1e-12)
+
+
+def test_iteration_limit_is_not_convergence():
+    solution = run(rosenbrock, [-1.2, 1], max_iter=2)
+    assert not solution.converged
+    assert solution.iterations == 2
+    assert "max_iter=2" in solution.message
+    assert solution.at.value < 24.2
+
+
+def test_edge_of_an_infeasible_region_is_not_convergence():
+    def rows(x):
+        if x[0] >= 1:
+            raise Infeasible
+        return np.full(50, x[0] - 2), np.ones((50, 1))
+
+    solution = run(rows, [0.0])
+    assert not solution.converged
+    assert "edge" in solution.message
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.integers(0, 10**6), st.integers(1, 8))
+def test_bounds_give_the_bounded_least_squares_solution(seed, p):
+    rng = np.random.default_rng(seed)
+    J = rng.normal(size=(40, p)) + 3 * rng.normal(size=(40, 1))
+    y = J @ rng.normal(size=p) + rng.normal(size=40)
+    solution = run(lambda x: (J @ x - y, J), rng.integers(0, 2, p), 0.0, 1.0)
+    assert solution.converged
+    np.testing.assert_allclose(solution.theta, lsq_linear(J, y, (0, 1), "bvls").x, atol=1e-3)
+
+
+def test_a_free_gain_gets_no_steps():
+    rng = np.random.default_rng(0)
+    u = rng.normal(size=200)
+    y = 3 * u + rng.normal(size=200)
+    solution = run(lambda x: (x[0] * x[1] * u - y, np.outer(u, x[::-1])), [1, 1])
+    assert solution.converged
+    np.testing.assert_allclose(solution.theta, np.sqrt(u @ y / (u @ u)), rtol=1e-4)
+
+
+def test_minimum_where_the_jacobian_loses_rank_converges():
+    rng = np.random.default_rng(1)
+    a, b, e = np.linalg.qr(rng.normal(size=(100, 3)))[0].T
+
+    def rows(x):
+        r = (x[0] + x[1] - 1) * a + (x[1] ** 2 + 0.1) * b + e
+        return r, np.column_stack([a, a + 2 * x[1] * b])
+
+    solution = run(rows, [0, 1])
+    assert solution.converged
+    assert solution.at.value == pytest.approx(1.01, abs=1e-4)
+
+
+def test_table_noise_in_the_criterion_is_not_a_failure():
+    rng = np.random.default_rng(2)
+    t = np.linspace(0, 3, 100_000)
+    y = np.exp(-t) + 0.1 * rng.normal(size=len(t))
+
+    def rows(x):
+        f = np.exp(-x[0] * t)
+        return (f - y) * (1 + 1e-9 * np.sin(1e9 * x[0])), -(t * f)[:, None]
+
+    solution = run(rows, [3.0], tolerance=1e-14)
+    assert solution.converged
+    assert solution.theta[0] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("start", [1e-12, 1e-6, 1e3])
+def test_fisher_scoring_finds_a_variance_through_negative_values(start):
+    e = 1e-3 * np.random.default_rng(3).normal(size=500)
+
+    def evaluate(theta):
+        if theta[0] <= 0:
+            raise Infeasible
+        n, ratio = len(e), e @ e / theta[0]
+        z, R = (n - ratio) / np.sqrt(2 * n), np.sqrt(n / 2) / theta[0]
+        return Linearisation(ratio + n * np.log(theta[0]), np.array([z]), np.array([[R]]))
+
+    bounds = np.zeros(1), np.full(1, np.inf)
+    solution = solve(evaluate, np.array([start]), *bounds, samples=500, likelihood=True)
+    assert solution.converged
+    assert solution.theta[0] == pytest.approx(np.mean(e**2), rel=1e-4)
