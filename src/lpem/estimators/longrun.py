@@ -16,7 +16,8 @@ from lpem.signals import Array
 #: Samples are summed into about this many blocks first, so the cost does not grow with N.
 BLOCKS = 4096
 # Levels at which a slope in the spectrum narrows the band, and stops it from widening.
-_NARROW, _WIDEN = 1e-3, 0.05
+_NARROW, _WIDEN = 0.02, 0.1
+_FEWEST = 8
 
 
 def block_length(samples: int, blocks: int = BLOCKS) -> int:
@@ -52,28 +53,27 @@ def degrees_of_freedom(terms: Array, nu: int) -> Array:
 def _bandwidth(components: Array, samples: int) -> int:
     """Start from 0.4 N^(2/3) components, then halve or double while the next octave agrees."""
     n, k = components.shape
-    fewest = min(max(8, 2 * k), n)
+    fewest = min(max(_FEWEST, 2 * k), n)
     nu = max(min(round(0.4 * samples ** (2 / 3)), n // 4), fewest)
     peak = np.abs(components).max(axis=0)
     live = components[:, peak > 0] / peak[peak > 0]
-    if not live.size:
+    if not live.size or n <= fewest:
         return n
     # Principal axes too: near-collinear columns hide the combinations that matter most.
     spread, axes = np.linalg.eigh(live.T @ live)
     power = np.cumsum(np.hstack([live, live @ axes[:, spread > 1e-13 * spread[-1]]]) ** 2, axis=0)
 
-    def flat(low: int, level: float) -> bool:
-        high = min(2 * low, n)
-        if high == low:
-            return True
-        below, above = power[low - 1], power[high - 1] - power[low - 1]
-        tail = special.betainc(low / 2, (high - low) / 2, below / (below + above + 1e-300))
-        return bool(2 * np.minimum(tail, 1 - tail).min() * len(tail) > level)
+    def flat(high: int, level: float) -> bool:
+        """Whether each lower band, by octaves, has the power of the rest up to `high`."""
+        low = high >> np.arange(1, max(int(np.log2(high / _FEWEST)), 1) + 1)[:, None]
+        share = power[low[:, 0] - 1] / (power[high - 1] + 1e-300)
+        tail = special.betainc(low / 2, (high - low) / 2, share)
+        return bool(2 * np.minimum(tail, 1 - tail).min() * tail.size > level)
 
-    if not flat(nu, _WIDEN):
-        while nu // 2 >= fewest and not flat(nu // 2, _NARROW):
+    if not flat(min(2 * nu, n), _WIDEN):
+        while nu // 2 >= fewest and not flat(nu, _NARROW):
             nu //= 2
         return nu
-    while nu < n and flat(min(2 * nu, n), _WIDEN):
+    while nu < n and flat(min(4 * nu, n), _WIDEN):
         nu = min(2 * nu, n)
     return nu
