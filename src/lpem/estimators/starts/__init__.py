@@ -1,0 +1,1 @@
+"""Start values, found from the data alone."""
