@@ -225,12 +225,16 @@ class Spline(Nonlinearity):
 
     #: None until a fit has placed them over the range of the block's input.
     knots: Array | None
+    #: Whether the knots were left to the fit, which may then move them along with their input.
+    movable: bool = False
     # A scipy PPoly with one column for each knot: f = basis(x) @ values.
     _basis: Any
 
     def __init__(self, knots: ArrayLike | None, values: Any) -> None:
         items = as_sequence(values, "values", MAX_KNOTS)
-        super().__init__({f"c{i}": c for i, c in enumerate(items)}, knots=None)
+        super().__init__(
+            {f"c{i}": c for i, c in enumerate(items)}, knots=None, movable=knots is None
+        )
         if knots is not None:
             vars(self).update(vars(self.placed(knots)))
 

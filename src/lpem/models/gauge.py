@@ -1,0 +1,356 @@
+"""The freedom that a chain's parameters have beyond what y can show, and the pins that remove it.
+
+Gain can move between neighbouring blocks, a constant between a nonlinearity and the offset, and
+a noise's size between its variance and its filter. `lpem.models.moves` makes those changes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from lpem.blocks.noise import Noise
+from lpem.blocks.nonlinear import Polynomial, Sigmoid
+from lpem.blocks.param import Coefficient, Param
+from lpem.blocks.tf import TF
+from lpem.models.base import Model
+from lpem.models.chain import Chain
+from lpem.models.moves import Move, moved, moved_values, static_gain, with_wanted
+from lpem.signals import Array, Data, Experiment
+
+M = TypeVar("M", bound=Model)
+
+_OMEGA = np.linspace(0, np.pi, 513)
+_KEEPS = ((), ("s",), ("z",), ("z", "s"))
+
+
+class _Freedom(NamedTuple):
+    """A family of moves. `move(t)` adds t to `excess(model)`, which the pin makes zero."""
+
+    pin: str
+    move: Callable[[float], Move]
+    excess: Callable[[Chain], float]
+    #: The coefficients that `excess` reads.
+    terms: Sequence[Coefficient]
+
+
+class Centred(NamedTuple):
+    """A problem about its operating point. `restore` takes a model of it back."""
+
+    model: Model
+    data: Data
+    restore: Callable[[Model], Model]
+
+
+def normalise(model: M, data: Data, initial: str) -> tuple[M, list[str]]:
+    """The equivalent model that meets every pin, and those pins in words.
+
+    A pin that would take a parameter out of its bounds is left out. Signs are settled too: the
+    filters next to a nonlinearity have positive gain where the nonlinearity can make up for it.
+    """
+    if not isinstance(model, Chain):
+        return model, []
+    chain: Chain = _reflected(model)
+    for moves, filters in _signs(chain):
+        if _is_negative(filters):
+            chain = next(filter(None, (moved(chain, move, initial) for move in moves)), chain)
+    for f in (*chain.links.f0, *chain.links.f):
+        if isinstance(f, Sigmoid) and f.k < 0:
+            flipped = dict(zip(f.terms[:2], (-f.L, -f.k), strict=True))
+            wanted = [(c, float(c)) for c in chain.terms if c not in flipped]
+            chain = with_wanted(chain, [*wanted, *flipped.items()]) or chain
+    pinned = []
+    for freedom in _freedoms(chain, data, initial):
+        excess = freedom.excess(chain)
+        if math.isfinite(excess) and (result := moved(chain, freedom.move(-excess), initial)):
+            chain = result
+            pinned.append(freedom.pin)
+    return chain, pinned  # type: ignore[return-value]
+
+
+def null_directions(model: Model, data: Data, initial: str) -> tuple[Array, Array]:
+    """N (p × k), the directions in θ that y cannot show, and C (k × p), their pins' gradients."""
+    directions, gradients = [], []
+    if isinstance(model, Chain):
+        for freedom in _freedoms(model, data, initial):
+            direction = _direction(model, freedom, initial)
+            if direction.any() and math.isfinite(freedom.excess(model)):
+                directions.append(direction)
+                gradients.append(_gradient(model, freedom))
+    shape = len(directions), len(model.parameters)
+    return np.reshape(directions, shape).T, np.reshape(gradients, shape)
+
+
+def free_directions(model: Chain, data: Data, initial: str) -> Array:
+    """N of `null_directions` alone, which takes no pass over the data."""
+    directions = [_direction(model, one, initial) for one in _freedoms(model, data, initial)]
+    return np.reshape(directions, (len(directions), len(model.parameters))).T
+
+
+def centred(model: Model, data: Data, initial: str) -> Centred:
+    """The same problem with the means of u and y taken out, as far as free parameters absorb them.
+
+    A large mean of u ties every filter coefficient to the offset through the static gain, which
+    bends the valley that a search must follow.
+    """
+    same = Centred(model, data, lambda fitted: fitted)
+    if not isinstance(model, Chain) or not any(isinstance(c, Param) for c in model.links.offset):
+        return same
+    u_mean = _levels([e.u for e in data]) if initial != "zero" else np.zeros(data.nu)
+    y_mean = _levels([e.y for e in data])
+    attempts = [(u_mean, keep) for keep in _KEEPS] if u_mean.any() else []
+    attempts += [(0 * u_mean, ())] if y_mean.any() else []
+    for level, keep in attempts:
+        there, back = (
+            Move({}, {"u": dict(enumerate(k * level)), "y": dict(enumerate(k * y_mean))}, keep)
+            for k in (-1, 1)
+        )
+        if _holds_everywhere(model, there, initial) and (result := moved(model, there, initial)):
+            lost = np.isnan(result.parameters.values) & ~np.isnan(model.parameters.values)
+            if not lost.any():
+                shifted = tuple(Experiment(e.u - level, e.y - y_mean) for e in data)
+                return Centred(result, Data(shifted, data.listed), partial(_back, back, initial))
+    return same
+
+
+def _back(move: Move, initial: str, model: Model) -> Model:
+    result = moved(model, move, initial) if isinstance(model, Chain) else None
+    if result is None:
+        raise ValueError("the fitted model integrates its input, so u has no operating point")
+    return result
+
+
+def _levels(signals: list[Array]) -> Array:
+    """The mean of each channel where it is large beside the spread, else zero."""
+    thinned = np.concatenate([x[:: len(x) // 1024 | 1] for x in signals])
+    seen = ~np.isnan(thinned)
+    count = np.maximum(seen.sum(axis=0), 1)
+    mean = np.where(seen, thinned, 0.0).sum(axis=0) / count
+    spread = (np.where(seen, thinned - mean, 0.0) ** 2).sum(axis=0) / count
+    return np.where(4 * mean * mean > spread, mean, 0.0)
+
+
+def _holds_everywhere(model: Chain, move: Move, initial: str) -> bool:
+    """Whether `move` exists at a θ with nothing special about it, and moves no bounded value."""
+    p = model.parameters
+    theta = np.where(np.isnan(p.values), 0.01 * np.sqrt(np.arange(1, len(p) + 1)), p.values)
+    theta = np.clip(np.where(theta == 0, 1e-3, theta), p.lower, p.upper)
+    try:
+        values = moved_values(model.valued(p.mapping(theta)), move, initial)
+    except ValueError:  # the stand-in values contradict given ones
+        return False
+    bounded = np.flatnonzero(np.isfinite(p.lower) | np.isfinite(p.upper))
+    return values is not None and all(values[p.names[i]] == theta[i] for i in bounded)
+
+
+def _freedoms(model: Chain, data: Data, initial: str) -> Iterator[_Freedom]:
+    """The freedoms of `model`, ordered so that pinning one leaves the earlier pins met."""
+    for options in _possible_freedoms(model, data, initial):
+        allowed = (one for one in options if moved_values(model, one.move(0.37), initial))
+        if freedom := next(allowed, None):
+            yield freedom
+
+
+def _possible_freedoms(model: Chain, data: Data, initial: str) -> Iterator[list[_Freedom]]:
+    """For each pin that is worth a test, the ways in which it might be reached."""
+    links = model.links
+    if links.f:
+        for i, row in enumerate(links.G1):
+            if _has_gain(row) or (len(links.f0) == 1 and _has_param(links.f0[0].terms)):
+                pin = f"the input of {_name(model, 'f', i)} has unit standard deviation"
+                excess = partial(_log_spread, data, initial, i)
+                terms = [c for block in (*links.f0, *row) for c in block.terms]
+                ways = _input_scalings(model, i)
+                yield [_Freedom(pin, partial(_scaling, way), excess, terms) for way in ways]
+    for signal, link, j, column in _columns(model):
+        if _has_gain(column):
+            pin = f"{_name(model, link, j)} has unit peak gain"
+            terms = [c for G in column for c in G.terms]
+            move = partial(_scaling, {signal: {j: -1}})
+            yield [_Freedom(pin, move, partial(_log_peak, link, j), terms)]
+    for link, signal in (("f0", "z"), ("f", "s")):
+        for i, f in enumerate(getattr(links, link)):
+            if isinstance(f.terms[0] if f.terms else 0, Param):
+                at = _anchor(model, link, i, data)
+                pin = f"{_name(model, link, i)} is zero at {at:.4g}"
+                yield [
+                    _Freedom(
+                        pin, partial(_lift, signal, i, keep), partial(_at, link, i, at), f.terms
+                    )
+                    for keep in ([(), ("s",)] if signal == "z" else [()])
+                ]
+    for link in ("w", "v"):
+        for i, H in enumerate(_filters(getattr(links, link))):
+            if isinstance(H.terms[0], Param):
+                pin = f"the filter of {_name(model, link, i)} has a leading coefficient of size 1"
+                move = partial(_scaling, {link: {i: 1}})
+                yield [_Freedom(pin, move, partial(_log_lead, link, i), H.terms[:1])]
+
+
+def _input_scalings(model: Chain, i: int) -> list[dict[str, dict[int, int]]]:
+    """The powers of a factor on x[i] that other signals might need: f(k x) = kⁿ f(x), say."""
+    f = model.links.f[i]
+    powers = [0, 1]
+    if isinstance(f, Polynomial):
+        powers += [n for n, c in enumerate(f.terms) if n > 1 and not isinstance(c, Param) and c]
+    sources: list[dict[str, dict[int, int]]] = [{}, {"z": {0: 1}}] if model.links.f0 else [{}]
+    noises: list[dict[str, dict[int, int]]] = [{}, {"w": {i: 1}}] if model.links.w else [{}]
+    return [
+        {"x": {i: 1}, "s": {i: power}, **source, **noise}
+        for source in sources
+        for noise in noises
+        for power in powers
+    ]
+
+
+def _scaling(powers: dict[str, dict[int, int]], t: float, sign: int = 1) -> Move:
+    factor = sign * math.exp(t)
+    return Move({s: {i: factor**n for i, n in by.items()} for s, by in powers.items()})
+
+
+def _lift(signal: str, i: int, keep: tuple[str, ...], t: float) -> Move:
+    return Move({}, {signal: {i: t}}, keep)
+
+
+def _signs(model: Chain) -> Iterator[tuple[list[Move], Sequence[TF]]]:
+    """Moves that flip a signal, and the filters whose sign decides whether to."""
+    if model.links.f:
+        for i, row in enumerate(model.links.G1):
+            if _has_gain(row):
+                yield [_scaling(way, 0, -1) for way in _input_scalings(model, i)], row
+    for signal, link, j, column in _columns(model):
+        if link == "G2" and _has_gain(column):
+            yield [_scaling({signal: {j: 1}}, 0, -1)], column
+
+
+def _columns(model: Chain) -> Iterator[tuple[str, str, int, list[TF]]]:
+    """Each output of a nonlinearity that enters filters: signal, link, channel and the filters."""
+    links = model.links
+    pairs = [("z", "G1" if links.G1 else "G2", links.f0), ("s", "G2", links.f)]
+    for signal, link, curves in pairs:
+        if rows := getattr(links, link):
+            for j in range(len(curves)):
+                yield signal, link, j, [row[j] for row in rows]
+
+
+def _has_param(terms: Sequence[Coefficient]) -> bool:
+    return any(isinstance(c, Param) for c in terms)
+
+
+def _has_gain(filters: Sequence[TF]) -> bool:
+    terms = [c for G in filters for c in G.num_terms]
+    return _has_param(terms) and all(isinstance(c, Param) or c == 0 for c in terms)
+
+
+def _name(model: Chain, link: str, i: int) -> str:
+    name, blocks = model.roles.get(link, link), getattr(model.links, link)
+    if link.startswith("G"):
+        return name if len(blocks[0]) == 1 else f"column {i} of {name}"
+    return name if len(blocks) == 1 else f"{name}[{i}]"
+
+
+def _filters(noises: Sequence[Noise]) -> list[TF]:
+    return [H for noise in noises for H in noise.filters]
+
+
+def _anchor(model: Chain, link: str, i: int, data: Data) -> float:
+    """Where a nonlinearity is made zero: at 0, unless that lies far from the data."""
+    f = getattr(model.links, link)[i]
+    if (knots := getattr(f, "knots", None)) is not None:
+        return 0.0 if knots[0] <= 0 <= knots[-1] else float(knots[len(knots) // 2])
+    if link == "f0" and model.links.f:  # f0(0) = 0 could put x far from where f is expanded
+        level = _levels([e.u for e in data])[i]
+        return float(level) if all((e.u[:, i] * level > 0).all() for e in data) else 0.0
+    return 0.0
+
+
+def _log(size: float) -> float:
+    return math.log(size) if size > 0 else math.nan
+
+
+def _log_spread(data: Data, initial: str, i: int, model: Chain) -> float:
+    return _log(float(np.concatenate([model.latent(e, initial)[:, i] for e in data]).std()))
+
+
+def _log_peak(link: str, j: int, model: Chain) -> float:
+    return _log(_peak([row[j] for row in getattr(model.links, link)]))
+
+
+def _at(link: str, i: int, x: float, model: Chain) -> float:
+    return float(getattr(model.links, link)[i](np.array([x]))[0])
+
+
+def _log_lead(link: str, i: int, model: Chain) -> float:
+    return _log(abs(float(_filters(getattr(model.links, link))[i].terms[0])))
+
+
+def _peak(filters: Sequence[TF]) -> float:
+    """The largest norm of their responses: on a grid with the poles' angles, then zoomed in."""
+    omega = np.unique(np.concatenate([_OMEGA, *(np.abs(np.angle(G.poles)) for G in filters)]))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for _ in range(4):
+            power = sum(np.abs(G.frequency_response(omega)) ** 2 for G in filters)
+            best = int(np.argmax(power))
+            omega = np.linspace(omega[max(best - 1, 0)], omega[min(best + 1, len(omega) - 1)], 65)
+    return math.sqrt(np.max(power))
+
+
+def _is_negative(filters: Sequence[TF]) -> bool:
+    """Whether the first filter in use has a negative static gain or, lacking one, numerator."""
+    for G in filters:
+        num = G.values[: G.nb]
+        if num.any():
+            slight = abs(num.sum()) < 0.05 * np.abs(num).sum()
+            return bool((num[np.argmax(np.abs(num))] if slight else static_gain(G)) < 0)
+    return False
+
+
+def _reflected(model: Chain) -> Chain:
+    """With the zeros of free noise filters inside the unit circle, and the same spectra."""
+    for noise in (*model.links.w, *model.links.v):
+        if noise.channels > 1 or noise.initial == "zero" or len(noise.terms) < 3:
+            continue
+        H = noise.filters[0]
+        num = H.values[: H.nb]
+        if not _has_param(H.num_terms) or np.isnan(num).any() or not num[0]:
+            continue
+        zeros = np.roots(num)
+        outside = np.abs(zeros) > 1
+        if outside.any():
+            gain = float(np.abs(zeros[outside]).prod())
+            zeros[outside] = 1 / zeros[outside].conj()
+            num = num[0] * np.poly(zeros).real
+            own = noise.terms[: 1 + H.nb]
+            others = list(model.terms)
+            for c in own:
+                others.remove(c)
+            for values in ([noise.var * gain**2, *num], [noise.var, *(gain * num)]):
+                wanted = [*zip(own, values, strict=True), *((c, float(c)) for c in others)]
+                if result := with_wanted(model, wanted):
+                    model = result
+                    break
+    return model
+
+
+def _direction(model: Chain, freedom: _Freedom, initial: str) -> Array:
+    step = 1e-4
+    ahead, behind = (moved_values(model, freedom.move(t), initial) or {} for t in (step, -step))
+    change = [ahead.get(name, 0) - behind.get(name, 0) for name in model.parameters.names]
+    return np.nan_to_num(change) / (2 * step)
+
+
+def _gradient(model: Chain, freedom: _Freedom) -> Array:
+    """Central differences of the pin, one-sided at a bound."""
+    p = model.parameters
+    gradient = np.zeros(len(p))
+    for name in {c.name for c in freedom.terms if isinstance(c, Param)}:
+        i = p.index[name]
+        step = 1e-7 * (abs(p.values[i]) or 1)
+        low, high = max(p.values[i] - step, p.lower[i]), min(p.values[i] + step, p.upper[i])
+        below, above = (freedom.excess(model.valued({name: float(x)})) for x in (low, high))
+        gradient[i] = (above - below) / (high - low)
+    return gradient
