@@ -14,6 +14,7 @@ import numpy as np
 from scipy.linalg.lapack import dgeqrf
 from scipy.optimize import leastsq, nnls
 
+from lpem.estimators import methods
 from lpem.models.point import Infeasible
 from lpem.signals import Array, check_choice
 
@@ -89,6 +90,8 @@ class Search:
         self.likelihood, self.precision, self.signal = likelihood, precision, signal
         self.values: list[float] = []
         self.walled = -_WINDOW  # the last iteration with an infeasible trial
+        #: Set by a method that is slow in any narrow valley, so that slowness proves nothing.
+        self.crawls = False
         theta = np.minimum(np.maximum(start, lower), upper)
         at = evaluate(theta)
         if not _finite(at):
@@ -196,7 +199,8 @@ class Search:
         # for each lost direction, and no step collects it.
         threshold = max(1e4 * self.tolerance * self.unit, self.resolution())
         if (
-            self.iterations - self.walled >= _WINDOW
+            not self.crawls
+            and self.iterations - self.walled >= _WINDOW
             and self.expected <= (10 + len(self.theta)) * self.unit + threshold
             and (firm := self._decrease(_FLAT)[0]) <= threshold
         ):
@@ -259,6 +263,11 @@ def levenberg_marquardt(search: Search) -> None:
 SOLVERS: dict[str, Callable[[Search], None]] = {
     "auto": levenberg_marquardt,
     "lm": levenberg_marquardt,
+    "trust-region": methods.trust_region,
+    "gauss-newton": methods.gauss_newton,
+    "newton": methods.newton,
+    "quasi-newton": methods.quasi_newton,
+    "steepest-descent": methods.steepest_descent,
 }
 
 
