@@ -1,5 +1,6 @@
 modules = [
   'cpu',
+  'particles',
   'ldl',
 ]
 foreach name : modules
