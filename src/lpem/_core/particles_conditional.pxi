@@ -8,21 +8,23 @@ cdef inline void cumulate(const double* log_weights, double* sums, index count) 
     for i in range(count):
         top = max(log_weights[i], top)
     for i in range(count):
-        total += exp(log_weights[i] - top)
+        sums[i] = max(log_weights[i] - top, -700.0)
+    for i in range(count):
+        sums[i] = fast_exp(sums[i])
+    for i in range(count):
+        total += sums[i]
         sums[i] = total
 
 
-cdef inline void draw(const double* sums, index count, const double* uniforms, int* drawn,
-                      index draws) noexcept nogil:
-    # Bisection without branches, all draws in step.
-    cdef index i, half, left = count
-    cdef double total = sums[count - 1]
-    memset(drawn, 0, draws * sizeof(int))
-    while left > 1:
-        half = left // 2
-        for i in range(draws):
-            drawn[i] += half * (sums[drawn[i] + half - 1] <= uniforms[i] * total)
-        left -= half
+cdef inline int draw(const double* sums, index count, uint64_t* seed) noexcept nogil:
+    """An index in proportion to the weights whose running sums these are."""
+    cdef double target = uniform(seed) * sums[count - 1]
+    cdef index half, found = 0
+    while count > 1:  # bisection without branches
+        half = count >> 1
+        found += half & -<index>(sums[found + half - 1] <= target)
+        count -= half
+    return <int>found
 
 
 cdef class Swarm:
@@ -127,11 +129,11 @@ cdef inline double look_up(const Table* table, double x) noexcept nogil:
 
 def conditional_chain(Bank hidden, Bank output, const double[::1] m, const double[::1] r,
                       const double[::1] f, double low, double high, const double[::1] reference,
-                      const double[:, ::1] normals, const double[:, ::1] uniforms):
+                      const double[:, ::1] normals, uint64_t seed):
     """Draw x (N,) given r and the last draw, `reference`, for the model of `MarginalFilter`.
 
-    `f` holds equally spaced values from `low` to `high`. `normals` is (N, particles) and `uniforms`
-    (N + 1, particles). With no reference, the pass is an ordinary particle filter.
+    `f` holds equally spaced values from `low` to `high`. `normals` is (N, particles).
+    With no reference, the pass is an ordinary particle filter.
     """
     cdef index N = m.shape[0], count = normals.shape[1], t, i
     cdef bint conditional = reference is not None
@@ -161,12 +163,13 @@ def conditional_chain(Bank hidden, Bank output, const double[::1] m, const doubl
             interruptible(t, 4096)
             parents, row = &ancestors[t, 0], &x[t, 0]
             cumulate(log_weights, sums, count)
-            draw(sums, count, &uniforms[t, 0], parents, free)
+            for i in range(free):
+                parents[i] = draw(sums, count, &seed)
             if conditional:
                 xs.add_future(t, log_weights)
                 ys.add_future(t, log_weights)
                 cumulate(log_weights, sums, count)
-                draw(sums, count, &uniforms[t, free], parents + free, 1)
+                parents[free] = draw(sums, count, &seed)
             present = hidden.weight[t, 0] > 0
             deviation = 1 / sqrt(hidden.weight[t, 0]) if present else 0
             mean = &xs.means[t & 1, 0, 0]
@@ -184,8 +187,70 @@ def conditional_chain(Bank hidden, Bank output, const double[::1] m, const doubl
             xs.advance(t, parents, z, ex)
             ys.advance(t, parents, z, ey)
         cumulate(log_weights, sums, count)
-        draw(sums, count, &uniforms[N, 0], &chosen, 1)
+        chosen = draw(sums, count, &seed)
         for t in range(N - 1, -1, -1):
             path[t] = x[t, chosen]
             chosen = ancestors[t, chosen]
     return result
+
+
+cdef inline void penalise(const double[:, ::1] whiten, const double* target,
+                          const double[:, ::1] means, double* log_weights) noexcept nogil:
+    # log_weights −= ‖whiten (target − mean)‖²/2 for each column of `means`
+    cdef index i, j, k
+    cdef double e
+    for i in range(means.shape[1]):
+        for j in range(means.shape[0]):
+            e = 0
+            for k in range(j + 1):
+                e += whiten[j, k] * (target[k] - means[k, i])
+            log_weights[i] -= e * e / 2
+
+
+def conditional_states(step, observe, const double[:, :, ::1] noise, const double[:, ::1] y,
+                       const double[:, :, ::1] whiten_y, const double[:, ::1] whiten_w,
+                       const double[:, ::1] reference, uint64_t seed):
+    """Draw x (N, nx) for x[t + 1] = step(t, x[t]) + w and y[t] = observe(t, x[t]) + v.
+
+    The functions take and return C-ordered arrays with one column for each particle. `noise`
+    (N, nx, particles) holds draws of x[0], then of w. The lower triangles `whiten_w` and
+    `whiten_y[t]` whiten w and v. Returns the path, and `step` and `observe` along it.
+    """
+    cdef index N = noise.shape[0], nx = noise.shape[1], count = noise.shape[2], t, i, k
+    cdef bint conditional = reference is not None
+    cdef index free = count - conditional
+    states, stepped = np.zeros((2, N, nx, count))
+    observed = np.empty((N, y.shape[1], count))
+    lineage = np.empty(N, np.intp)
+    cdef double[:, :, ::1] x = states, moved = stepped, seen = observed
+    cdef const double[:, ::1] means
+    cdef index[::1] path = lineage
+    cdef int[:, ::1] ancestors = np.zeros((N, count), np.intc)
+    cdef double[::1] log_weights = np.zeros(count), sums = np.empty(count)
+    for t in range(N):
+        interruptible(t, 64)
+        if t:
+            means = step(t - 1, states[t - 1].copy())
+            memcpy(&moved[t - 1, 0, 0], &means[0, 0], nx * count * sizeof(double))
+            cumulate(&log_weights[0], &sums[0], count)
+            for i in range(free):
+                ancestors[t, i] = draw(&sums[0], count, &seed)
+            if conditional:
+                penalise(whiten_w, &reference[t, 0], means, &log_weights[0])
+                cumulate(&log_weights[0], &sums[0], count)
+                ancestors[t, free] = draw(&sums[0], count, &seed)
+        for k in range(nx):
+            for i in range(free):
+                x[t, k, i] = noise[t, k, i] + (means[k, ancestors[t, i]] if t else 0)
+            if conditional:
+                x[t, k, free] = reference[t, k]
+        means = observe(t, states[t].copy())
+        memcpy(&seen[t, 0, 0], &means[0, 0], y.shape[1] * count * sizeof(double))
+        log_weights[:] = 0
+        penalise(whiten_y[t], &y[t, 0], means, &log_weights[0])
+    cumulate(&log_weights[0], &sums[0], count)
+    i = draw(&sums[0], count, &seed)
+    for t in range(N - 1, -1, -1):
+        path[t], i = i, ancestors[t, i]
+    along = np.arange(N), slice(None), lineage
+    return states[along], stepped[along], observed[along]

@@ -14,15 +14,6 @@ cdef enum:
     MAX_PAIRS = 16_000_000
 
 
-cdef inline double uniform(uint64_t* state) noexcept nogil:
-    # SplitMix64
-    state[0] += 0x9E3779B97F4A7C15ULL
-    cdef uint64_t z = state[0]
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL
-    return <double>((z ^ (z >> 31)) >> 11) / 9007199254740992.0
-
-
 cdef struct Span:
     double low, high
 
@@ -108,9 +99,10 @@ cdef class MarginalFilter:
         return result
 
     cdef void choose(self, index t) noexcept nogil:
-        """List the nodes that come within `cut` of the heaviest particle's best, for any particle."""
+        """List the nodes that, for any particle, come within `cut` of the heaviest one's best."""
         cdef double px = self.hidden.weight[t, 0] / 2, py = self.output.weight[t, 0] / 2
-        cdef index first = 0, last = self.coarse, i, j, box, best = 0, y = self.hidden.n * self.lanes
+        cdef index first = 0, last = self.coarse, y = self.hidden.n * self.lanes
+        cdef index i, j, box, best = 0
         cdef double cost, bound = INFINITY
         cdef Span mean = Span(INFINITY, -INFINITY), rest = mean, one_mean, one_rest
         if px == 0:
@@ -187,7 +179,10 @@ cdef class MarginalFilter:
         for i in range(self.count):
             row, row_sum = &self.pairs[i * J], 0
             for j in range(J):
-                row[j] = exp(row[j] - top) if row[j] > top - self.cut else 0
+                row[j] = max(row[j] - top, -700.0)
+            for j in range(J):
+                row[j] = fast_exp(row[j])
+            for j in range(J):
                 row_sum += row[j]
             self.sums[i] = row_sum
             total[0] += row_sum
@@ -217,11 +212,12 @@ cdef class MarginalFilter:
     cdef void merge(self, index t, double total) noexcept nogil:
         # A child is linear in its parent but for the square in α, so average the parents with
         # that square taken out of α, and put the square of the average back.
-        cdef index J = self.chosen, width = self.width, alpha = width - self.lanes, i, j, k, kept = 0
+        cdef index J = self.chosen, width = self.width, alpha = width - self.lanes
+        cdef index i, j, k, kept = 0
         cdef double* mean = &self.scratch[2, 0]
         cdef const double* px = &self.hidden.weight[t, 0]
         cdef double* row
-        cdef double weight, pair
+        cdef double weight, pair, least = exp(-self.cut)
         for i in range(self.count):
             row = &self.rows[i, 0]
             for k in range(self.lanes):
@@ -231,7 +227,7 @@ cdef class MarginalFilter:
             weight = 0
             for i in range(self.count):
                 pair = self.pairs[i * J + j]
-                if pair > 0:
+                if pair > least:
                     weight += pair
                     row = &self.rows[i, 0]
                     for k in range(width):

@@ -11,7 +11,8 @@ import numpy as np
 from lpem.blocks.block import Immutable, no_value
 from lpem.blocks.param import Parameters, as_number
 from lpem.linalg import MAX_ROWS
-from lpem.models import prediction
+from lpem.models import likelihood, prediction
+from lpem.models.hidden import Hidden
 from lpem.models.point import Point
 from lpem.signals import (
     INITIAL_MODES,
@@ -80,6 +81,13 @@ class Model(Immutable, ABC):
         the criterion jump. Returns `self` if it is frozen and still suits θ.
         """
         return self
+
+    def hidden(self, initial: str) -> Hidden | None:
+        """The hidden signal for particle methods; None if y is Gaussian at the current values."""
+        raise ValueError(
+            f"a {type(self).__name__} model gives no density of y, so it has no likelihood; "
+            'write it with blocks or as a StateSpace, or use method="auto"'
+        )
 
     def with_initial(self, initial: str) -> Self:
         """A copy with another default for `initial`."""
@@ -187,6 +195,31 @@ class Model(Immutable, ABC):
         model, mode = self.adapted(data), self.check_initial(initial)
         draws = generator(rng, "simulate") if noise else None
         return data.unpack([model.realise(experiment, mode, draws) for experiment in data])
+
+    def log_likelihood(
+        self,
+        u: Any,
+        y: Any,
+        *,
+        initial: str | None = None,
+        particles: int | None = None,
+        rng: Seed = 0,
+    ) -> likelihood.LogLikelihood:
+        """log p(y | u) for Gaussian noises: a float whose `.error` is its Monte Carlo error.
+
+        It comes from the Kalman filter if y is Gaussian, from quadrature if the state is scalar,
+        and otherwise from a particle filter. Raises `Degenerate` if the particles cannot follow y.
+        """
+        data = _with_outputs(u, y)
+        model, mode = self.adapted(data), self.check_initial(initial)
+        particles, draws = likelihood.check_particles(particles), generator(rng, "likelihood")
+        theta, hidden = model.theta(), model.hidden(mode)
+        if hidden is not None:
+            return likelihood.run_filter(hidden, theta[:, None], data, particles, draws).value
+        pairs = zip(data, model._predictions(data, mode, 1), strict=True)
+        return likelihood.LogLikelihood(
+            sum(likelihood.gaussian_log_likelihood(e.y - mean, var) for e, (mean, var) in pairs)
+        )
 
     def _predictions(
         self, data: Data, initial: str | None, steps: int

@@ -1,0 +1,54 @@
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lpem.signals import Array
+
+class Bank:
+    def __init__(
+        self, a: Array, b: Array, g: Array, start: Array, seen: NDArray[np.uint8], first: int
+    ) -> None: ...
+    @property
+    def precision(self) -> Array: ...
+    def innovations(self, measured: Array, z: Array) -> Array: ...
+
+class MarginalFilter:
+    sampled: bool
+    clipped: bool
+    def __init__(
+        self,
+        hidden: Bank,
+        output: Bank,
+        m: Array,
+        r: Array,
+        x: Array,
+        log_weights: Array,
+        f: Array,
+        coarse: int,
+        cut: float,
+    ) -> None: ...
+    def run(self, particles: int, merge_from: int, discount: float, seed: int) -> Array | None: ...
+
+def conditional_chain(
+    hidden: Bank,
+    output: Bank,
+    m: Array,
+    r: Array,
+    f: Array,
+    low: float,
+    high: float,
+    reference: Array | None,
+    normals: Array,
+    seed: int,
+) -> Array: ...
+def conditional_states(
+    step: Callable[[int, Array], Array],
+    observe: Callable[[int, Array], Array],
+    noise: Array,
+    y: Array,
+    whiten_y: Array,
+    whiten_w: Array,
+    reference: Array | None,
+    seed: int,
+) -> tuple[Array, Array, Array]: ...

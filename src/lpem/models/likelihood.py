@@ -1,0 +1,107 @@
+"""The log-likelihood of any model that has one, with its Monte Carlo error."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from lpem.models.hidden import RUNS, Degenerate, Hidden
+from lpem.signals import Array, Data, check_count
+
+MAX_PARTICLES = 100_000
+_BLOCK = 25  # samples after which a run's error is taken to be independent of its earlier one
+#: Limits on the variance between runs of one block's log-likelihood: its mean, and its largest.
+#: The error estimate takes a block's likelihood to be log-normal, which fails beyond them.
+_TYPICAL_VARIANCE, _WORST_VARIANCE = 0.5, 10.0
+
+
+class LogLikelihood(float):
+    """log p(y | u): a float whose `error` is its Monte Carlo standard error, 0 if nothing is drawn.
+
+    Examples
+    --------
+    >>> value = LogLikelihood(-1520.3117, 0.21)
+    >>> value, round(value + 20)
+    (-1520.312 ± 0.21, -1500)
+    """
+
+    error: float
+
+    def __new__(cls, value: float, error: float = 0.0) -> Self:
+        self = super().__new__(cls, value)
+        self.error = error
+        return self
+
+    def __repr__(self) -> str:
+        return f"{float(self):.3f} ± {self.error:.2g}" if self.error else repr(float(self))
+
+
+class Filtered(NamedTuple):
+    """The likelihood at θ, and each sample's share of its change in the other lanes."""
+
+    value: LogLikelihood
+    changes: Array  # (samples, L − 1), averaged over the runs
+    #: The Monte Carlo covariance of the sum of `changes`.
+    noise: Array
+    #: The part of changesᵀ changes that is Monte Carlo noise.
+    excess: Array
+    particles: int
+
+
+def gaussian_log_likelihood(errors: Array, var: Array) -> float:
+    """The log density of innovations (N, ny), NaN where missing, with covariances (N, ny, ny)."""
+    seen = ~np.isnan(errors)
+    var = np.where(seen[:, :, None] & seen[:, None, :], var, np.eye(seen.shape[1]))
+    errors = np.where(seen, errors, 0.0)[..., None]
+    if seen.shape[1] == 1:
+        deviance = np.sum(errors**2 / var + np.log(var))
+    else:
+        deviance = np.vdot(errors, np.linalg.solve(var, errors)) + np.linalg.slogdet(var)[1].sum()
+    return -float(deviance + seen.sum() * math.log(2 * math.pi)) / 2
+
+
+def check_particles(particles: int | None) -> int | None:
+    """`particles`, if it is None or a number that the filters take."""
+    return particles if particles is None else check_count(particles, "particles", 2, MAX_PARTICLES)
+
+
+def run_filter(
+    hidden: Hidden, thetas: Array, data: Data, particles: int | None, rng: np.random.Generator
+) -> Filtered:
+    """Filter every experiment. Unless `particles` is given, more are taken if they degenerate."""
+    for count in [particles] if particles else [hidden.particles, 8 * hidden.particles]:
+        runs = [hidden.filter(thetas, experiment, count, rng) for experiment in data]
+        deviations = [_deviations(terms) for terms in runs]
+        blocks = np.hstack(
+            [np.add.reduceat(d, np.arange(0, d.shape[1], _BLOCK), axis=1) for d in deviations]
+        )
+        variances = RUNS * np.sum(blocks[..., 0] ** 2, axis=0)
+        typical, worst = variances.mean(), variances.max()
+        sound = typical <= _TYPICAL_VARIANCE and worst <= _WORST_VARIANCE
+        if sound or not typical < 100 * _TYPICAL_VARIANCE:
+            break
+    if not sound:
+        raise Degenerate(
+            f"{count} particles degenerate. Between runs, the log-likelihood of {_BLOCK} samples "
+            f"varies by {math.sqrt(typical):.2g} typically and by {math.sqrt(worst):.2g} at worst. "
+            "That comes from small measurement noise, many states or values that fit the data "
+            "badly, and a larger particles= may cure it"
+        )
+    terms = np.concatenate([one.mean(axis=0) for one in runs])
+    noise, excess = _squares(blocks), _squares(np.hstack(deviations))
+    # A run's likelihood is unbiased, so its logarithm is low by half its variance.
+    value = LogLikelihood(terms[:, 0].sum() + variances.sum() / 2, math.sqrt(noise[0, 0]))
+    return Filtered(value, terms[:, 1:], noise[1:, 1:], excess[1:, 1:], count)
+
+
+def _deviations(terms: Array) -> Array:
+    """Each run less the mean, scaled so that the squares add up to the variance of the mean."""
+    terms = np.broadcast_to(terms - terms[0], (RUNS, *terms.shape[1:]))
+    return (terms - terms.mean(axis=0)) / math.sqrt(RUNS * (RUNS - 1))
+
+
+def _squares(terms: Array) -> Array:
+    rows = terms.reshape(-1, terms.shape[-1])
+    return rows.T @ rows
