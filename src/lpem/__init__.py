@@ -6,6 +6,7 @@ from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Si
 from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
 from lpem.estimators.nonparametric import frequency_response
+from lpem.io.reading import read
 
 __version__ = "0.1.0"
 
@@ -22,4 +23,5 @@ __all__ = [
     "datasets",
     "frequency_response",
     "linalg",
+    "read",
 ]
