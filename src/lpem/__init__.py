@@ -7,6 +7,9 @@ from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
 from lpem.estimators.nonparametric import frequency_response
 from lpem.io.reading import read
+from lpem.models.moments import Moments
+from lpem.models.simulator import Simulator
+from lpem.models.state_space import StateSpace
 
 __version__ = "0.1.0"
 
@@ -14,12 +17,15 @@ __all__ = [
     "TF",
     "DeadZone",
     "Function",
+    "Moments",
     "Noise",
     "Param",
     "Polynomial",
     "Saturation",
     "Sigmoid",
+    "Simulator",
     "Spline",
+    "StateSpace",
     "datasets",
     "frequency_response",
     "linalg",

@@ -1,7 +1,10 @@
 modules = [
   'cpu',
   'particles',
+  'callback',
+  'ensemble',
   'ldl',
+  'stacked',
 ]
 foreach name : modules
   py.extension_module(

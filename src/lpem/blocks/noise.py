@@ -52,7 +52,7 @@ class Noise(Block):
             raise TypeError(f"H must be a TF or a list of {n}, one for each channel, not {H!r}")
         terms = {}
         for i, j in zip(*np.tril_indices(n), strict=True):
-            if not _mirrored(matrix[i, j], matrix[j, i]):
+            if not mirrored(matrix[i, j], matrix[j, i]):
                 raise ValueError(f"var is not symmetric: [{i}][{j}] differs from [{j}][{i}]")
             terms["var" if n == 1 else f"var[{i}][{j}]"] = matrix[i, j]
         for i, h in enumerate(filters):
@@ -126,7 +126,7 @@ class Noise(Block):
                 raise ValueError(f"var has the eigenvalue {least:.3g}; it is not a covariance")
 
 
-def _mirrored(below: Any, above: Any) -> bool:
+def mirrored(below: Any, above: Any) -> bool:
     if isinstance(below, float) and isinstance(above, float):
         return bool(np.isclose(below, above, rtol=1e-10, atol=0, equal_nan=True))
     return bool(below == above)

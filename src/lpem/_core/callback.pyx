@@ -1,0 +1,93 @@
+"""A user's f or g, Python or compiled, behind one call that kernels can make without the GIL."""
+
+from cpython.pycapsule cimport PyCapsule_GetContext, PyCapsule_GetName, PyCapsule_GetPointer
+from libc.string cimport memcpy
+
+import numpy as np
+
+from lpem.errors import Infeasible
+
+cdef object ndarray = np.ndarray
+cdef object float64 = np.dtype(float)
+
+
+cdef class Callback:
+    """`fn` bound to a record's inputs `u` and the values `p`. It serves one thread at a time."""
+
+    def __init__(self, fn, str name, int nx, int rows, int size, u, dict p):
+        self.fn, self.name, self.nx, self.rows, self.size, self.p = fn, name, nx, rows, size, p
+        self.samples, self.inputs, self.u = len(u), u, u.view()
+        self.u.flags.writeable = False
+        if isinstance(fn, tuple):
+            # A LowLevelCallable is a tuple that starts with a capsule, as SciPy's C code reads it.
+            capsule = tuple.__getitem__(fn, 0)
+            self.compiled = <Compiled>PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))
+            self.user_data = PyCapsule_GetContext(capsule)
+            self.theta = np.array([*p.values(), 0.0])
+        else:
+            self.x_buffer = self.x = np.empty((nx, size))
+            self.out_buffer = self.out = np.empty((rows, size))
+
+    cdef int call(self, double* out, const double* x, Py_ssize_t t) except -1 nogil:
+        cdef const double* u = NULL
+        if self.compiled == NULL:
+            with gil:
+                return self.interpret(out, x, t)
+        if self.inputs.shape[1]:
+            u = &self.inputs[t, 0]
+        self.compiled(out, x, u, &self.theta[0], self.size, self.user_data)
+        return 0
+
+    cdef int interpret(self, double* out, const double* x, Py_ssize_t t) except -1:
+        # fn gets a copy of x, which it is free to overwrite.
+        memcpy(&self.x_buffer[0, 0], x, sizeof(double) * self.nx * self.size)
+        try:
+            value = self.fn(self.x, self.u[t], self.p)
+        except (ArithmeticError, np.linalg.LinAlgError) as error:
+            raise Infeasible(f"{self.name} raised {error!r} at sample {t}") from error
+        except Exception as error:
+            error.add_note(
+                f"in {self.name}(x, u, p) at sample {t}: x has shape {self.x.shape}, a row for each"
+                f" row of Q; u has shape {self.u.shape[1:]}; p has the names {list(self.p)}"
+            )
+            raise
+        if type(value) is ndarray and value.dtype is float64 and value.shape == self.out.shape:
+            self.out[...] = value
+        else:
+            self._convert(value, t)
+        memcpy(out, &self.out_buffer[0, 0], sizeof(double) * self.rows * self.size)
+        return 0
+
+    def _convert(self, value, t):
+        """Take a list of rows, of which some may be constants, or a lone row."""
+        listed = isinstance(value, (list, tuple))
+        if not listed:
+            value = np.asarray(value)
+        rows = value if listed or value.ndim > 1 else (value,)
+        if len(rows) == self.rows:
+            for i, row in enumerate(rows):
+                row = np.asarray(row)
+                whole = row.shape in ((self.size,), (1, self.size))
+                if row.dtype.kind not in "biuf" or not (whole or listed and row.size == 1):
+                    break
+                self.out[i] = row
+            else:
+                return
+        if listed:
+            found = f"a list with the shapes {[np.shape(row) for row in value[:8]]}"
+        else:
+            found = f"shape {value.shape} of {value.dtype}"
+        raise ValueError(
+            f"{self.name} returned {found} at sample {t}; it must return real numbers of shape "
+            f"{self.out.shape}: a row for each row of {'Q' if self.name == 'f' else 'R'}, and a "
+            "column for each column of x"
+        )
+
+    def __call__(self, const double[:, ::1] x, Py_ssize_t t):
+        """fn(x, u[t], p) as a new array."""
+        if x.shape[0] != self.nx or x.shape[1] != self.size or not 0 <= t < self.samples:
+            raise ValueError(f"x must have shape {(self.nx, self.size)} and t must be a sample")
+        result = np.empty((self.rows, self.size))
+        cdef double[:, ::1] out = result
+        self.call(&out[0, 0], &x[0, 0], t)
+        return result

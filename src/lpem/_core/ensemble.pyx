@@ -1,0 +1,193 @@
+"""Many realisations at once: their noise, their propagation in time, and their two moments."""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+from scipy.linalg.cython_blas cimport ddot, dgemv
+
+from lpem._core.callback cimport Callback
+
+import numpy as np
+
+from lpem.errors import Infeasible
+
+cdef int UNIT = 1
+cdef double DIVERGED = 1e150  # for a sum of squares
+
+
+cdef class Lattice:
+    """Standard normal draws from a Korobov lattice of prime size M, randomly shifted.
+
+    Draw j of point m is quantiles[(m aʲ + shift(j)) mod M]. The points are kept in the order
+    m = a⁰, a¹, …, 0 for the primitive root a, which makes m aʲ a slice of the powers of a.
+    """
+
+    cdef const double[::1] quantiles  # twice over, to save the remainder
+    cdef const int[::1] powers  # likewise
+    cdef int size
+    cdef uint64_t seed
+
+    def __init__(self, quantiles, powers, seed):
+        self.quantiles, self.powers, self.size = quantiles, powers, len(quantiles) // 2
+        self.seed = _mix(seed + 1)
+
+    cdef void draw(self, double* z, long long j) noexcept nogil:
+        cdef int m, period = self.size - 1
+        cdef const double* table = &self.quantiles[_mix(self.seed + <uint64_t>j) % self.size]
+        cdef const int* index = &self.powers[(j % period + period) % period]
+        for m in range(period):
+            z[m] = table[index[m]]
+        z[period] = table[0]
+
+    def draws(self, long long first, int count):
+        """Draws `first` to `first + count` of every point, (count, M)."""
+        result = np.empty((count, self.size))
+        cdef double[:, ::1] z = result
+        cdef int j
+        for j in range(count):
+            self.draw(&z[j, 0], first + j)
+        return result
+
+
+cdef inline uint64_t _mix(uint64_t z) noexcept nogil:
+    """SplitMix64, which gives any shift without those before it."""
+    z *= 0x9E3779B97F4A7C15ULL
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL
+    return z ^ (z >> 31)
+
+
+cdef class Tally:
+    """Takes one entry of `size` realisations at a time, and keeps only the last `width`.
+
+    `mean[i]` is the mean of entry i, and `band[i, k]` its covariance with entry i − k.
+    """
+
+    cdef readonly object mean, band
+    cdef double[::1] _mean, products, ones
+    cdef double[:, ::1] _band, ring
+    cdef int size, width
+    cdef Py_ssize_t count
+
+    def __init__(self, Py_ssize_t entries, int size, int width):
+        self.size, self.width = size, width
+        self._mean = self.mean = np.empty(entries)
+        self._band = self.band = np.zeros((entries, width))
+        self.ring, self.products = np.zeros((width, size)), np.empty(width)
+        self.ones = np.ones(size)
+
+    cdef bint add(self, double* y) noexcept nogil:
+        """Returns whether the entry is finite and of a size that can be squared."""
+        cdef Py_ssize_t i = self.count
+        cdef int m, k, slot, size = self.size, width = self.width
+        cdef double mean = ddot(&size, y, &UNIT, &self.ones[0], &UNIT) / size
+        cdef double share = 1.0 / size, zero = 0
+        self._mean[i] = mean
+        self.count += 1
+        if not width:
+            return mean * mean < DIVERGED
+        slot = i % width
+        cdef double* centred = &self.ring[slot, 0]
+        for m in range(size):
+            centred[m] = y[m] - mean
+        dgemv(
+            "T", &size, &width, &share, &self.ring[0, 0], &size, centred, &UNIT,
+            &zero, &self.products[0], &UNIT,
+        )
+        for k in range(width):
+            self._band[i, k] = self.products[slot - k if k <= slot else slot - k + width]
+        return mean * mean + self._band[i, 0] < DIVERGED
+
+    def extend(self, double[:, ::1] entries):
+        """Add each row. Returns -1, or the index of the first entry that `add` refuses."""
+        cdef Py_ssize_t row
+        with nogil:
+            for row in range(entries.shape[0]):
+                if not self.add(&entries[row, 0]):
+                    with gil:
+                        return self.count - 1
+        return -1
+
+
+cdef class _Run:
+    cdef Callback f, g
+    cdef Lattice lattice
+    cdef Tally tally
+    cdef double[:, ::1] x, moved, y
+    cdef const double[:, ::1] root, shocks
+    cdef double[::1] z
+    cdef bint shocked
+    cdef long long first
+
+    cdef int advance(self, long long begin, long long end) except -1 nogil:
+        cdef int nx = self.f.nx, size = self.f.size, total = nx * size, i, j, m
+        cdef int noises = self.root.shape[1], samples = self.f.samples
+        cdef long long t, sample
+        cdef double gain
+        cdef double* x = &self.x[0, 0]
+        cdef double* moved = &self.moved[0, 0]
+        cdef double* z = &self.z[0]
+        cdef double* row
+        for t in range(begin, end):
+            sample = t if t >= 0 else samples - 1 - (-1 - t) % samples
+            if t >= 0:
+                self.g.call(&self.y[0, 0], x, sample)
+                for i in range(self.g.rows):
+                    if not self.tally.add(&self.y[i, 0]):
+                        with gil:
+                            raise refusal("g", np.asarray(self.y), sample)
+                if t == samples - 1:
+                    break
+            self.f.call(moved, x, sample)
+            if not ddot(&total, moved, &UNIT, moved, &UNIT) < DIVERGED:
+                with gil:
+                    raise refusal("f", np.asarray(<double[:total]>moved), sample)
+            # x = f(x, u) + root z
+            for j in range(noises):
+                if self.shocked:
+                    z[0] = self.shocks[t - self.first, j]
+                else:
+                    self.lattice.draw(z, t * noises + j)
+                for i in range(nx):
+                    gain, row = self.root[i, j], moved + i * size
+                    if gain != 0:
+                        for m in range(size):
+                            row[m] += gain * z[m]
+            x, moved = moved, x
+        if x != &self.x[0, 0]:
+            memcpy(moved, x, sizeof(double) * total)
+        return 0
+
+
+def refusal(name, values, sample):
+    """The error for `values` that a user's function should not have returned."""
+    if np.isnan(values).any():
+        return Infeasible(f"{name} returned NaN at sample {sample}")
+    largest = np.abs(values).max()
+    return Infeasible(f"{name} returned {largest:.3g} at sample {sample}: the trajectory diverges")
+
+
+def propagate(Callback f, Callback g, x, root, noise, long long first, long long last, Tally tally):
+    """Move the states `x` (nx, M) from sample `first` to `last` in place, and tally g(x).
+
+    Samples before 0 take the inputs cyclically and are not tallied. `noise` is a `Lattice`, or
+    for M = 1 the draws themselves, one row for each sample.
+    """
+    cdef _Run run = _Run()
+    cdef long long begin, end
+    run.f, run.g, run.tally, run.first, run.root = f, g, tally, first, root
+    run.x, run.moved = x, np.empty_like(x)
+    run.y, run.z = np.empty((g.rows, g.size)), np.empty(g.size)
+    run.shocked = not isinstance(noise, Lattice)
+    if run.shocked:
+        run.shocks = noise
+    else:
+        run.lattice = noise
+    for begin in range(first, last, 128):
+        end = min(begin + 128, last)
+        if f.compiled != NULL and g.compiled != NULL:
+            with nogil:
+                run.advance(begin, end)
+        else:
+            run.advance(begin, end)
+        PyErr_CheckSignals()

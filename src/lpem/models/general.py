@@ -1,0 +1,247 @@
+"""What models made of users' functions share: named parameters, and derivatives by differences."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lpem.blocks.param import Coefficient, Param, Parameters, valued
+from lpem.errors import Infeasible, NotPositiveDefinite
+from lpem.models.base import Model
+from lpem.models.forms import Form
+from lpem.models.point import Jet, Point, Prediction
+from lpem.signals import Array, Data, Experiment
+
+T = TypeVar("T")
+
+
+class GeneralModel(Model):
+    """A model whose structure the library cannot see."""
+
+    #: The entries of `params`, then any coefficients of the subclass.
+    terms: tuple[Coefficient, ...]
+    #: A mask over θ of the parameters that μ does not contain; see `with_noise_only`.
+    noise_only: Any
+    #: The parameters whose values the library guessed.
+    guessed: frozenset[str] = frozenset()
+    #: Whether the model has a Σ.
+    has_covariance: bool = True
+
+    def __init__(self, params: Any, terms: Iterable[Coefficient] = (), **attributes: Any) -> None:
+        listed = [params] if isinstance(params, Param) else params
+        if not isinstance(listed, list | tuple) or not all(isinstance(p, Param) for p in listed):
+            raise TypeError(f"params must be a list of Param, not {params!r}")
+        vars(self).update(attributes)
+        vars(self).update(self._with_terms((*listed, *terms)))
+        vars(self).update(noise_only=np.zeros(len(self.parameters), dtype=bool))
+
+    def _with_terms(self, terms: tuple[Coefficient, ...]) -> dict[str, Any]:
+        """The attributes that follow from the coefficients."""
+        return {"terms": terms, "parameters": Parameters(terms)}
+
+    def valued(self, values: Mapping[str, float | None]) -> Self:
+        return self._copy(**self._with_terms(tuple(valued(c, values) for c in self.terms)))
+
+    def arguments(self, theta: Array) -> dict[str, Any]:
+        """The `p` that users' functions get. NumPy's floats give NaN where Python's would raise."""
+        return dict(zip(self.parameters.names, theta, strict=True))
+
+    def sketch(self, seed: int = 0) -> Self:
+        """A copy whose moments are cheap and may be rough; `seed` changes their errors."""
+        return self
+
+    def with_noise_only(self, data: Data, initial: str) -> Self:
+        """A copy that knows which parameters leave μ unchanged near the current values.
+
+        Those of a simulated μ change its error, so an effect counts only if other draws repeat it.
+        """
+        theta, (lower, upper) = self.theta(), (self.parameters.lower, self.parameters.upper)
+        # A gain of exactly zero would hide the parameters that it multiplies.
+        nudge = 1e-3 * np.minimum(np.where(theta == 0, 1.0, np.abs(theta)), upper - lower)
+        nudged = np.where(theta + nudge < upper, theta + nudge, theta - nudge)
+        try:
+            return self._copy(noise_only=self._absent(nudged, data, initial))
+        except Infeasible:
+            return self._copy(noise_only=self._absent(theta, data, initial))
+
+    def _absent(self, theta: Array, data: Data, initial: str) -> Any:
+        absent = np.ones(len(theta), dtype=bool)
+        for experiment in data:
+            if not absent.any():
+                break
+            directions = np.eye(len(theta))[:, absent]
+            slopes = [
+                model.at(theta, initial, directions).mean(experiment).lanes
+                for model in dict.fromkeys([self.sketch(1), self.sketch(2)])
+            ]
+            a, b = slopes[0], slopes[-1]
+            cross, first, second = (np.sum(c * d, axis=(0, 1)) for c, d in ((a, b), (a, a), (b, b)))
+            chance = np.clip(6 / np.sqrt(len(experiment)), 0.3, 0.8)
+            absent[absent] = cross <= chance * np.sqrt(first) * np.sqrt(second)
+        return absent
+
+    def __repr__(self) -> str:
+        values = (f"{k}={'?' if v is None else format(v, '.6g')}" for k, v in self.params.items())
+        return f"{type(self).__name__}({', '.join(values)})"
+
+
+class GeneralPoint(Point):
+    """A `Point` made from μ and Σ as functions of θ and the start state."""
+
+    def __init__(self, model: GeneralModel, theta: Array, directions: Array | None) -> None:
+        self.model, self.theta = model, np.array(theta, dtype=float)
+        self.directions = np.empty((len(theta), 0)) if directions is None else directions
+        self._kept: WeakKeyDictionary[Experiment, dict[str, Any]] = WeakKeyDictionary()
+
+    @abstractmethod
+    def first(self, theta: Array, experiment: Experiment, start: Array | None) -> Array:
+        """μ (N, ny) at a θ near this one."""
+
+    @abstractmethod
+    def both(self, theta: Array, experiment: Experiment, start: Array | None) -> tuple[Array, Form]:
+        """μ and Σ at a θ near this one."""
+
+    @abstractmethod
+    def slopes(
+        self, fn: Callable[[Array], Array], x: Array, value: Array, lower: Array, upper: Array
+    ) -> Array:
+        """∂fn/∂x, with x on the last axis. `fn` gives NaN where it is not defined."""
+
+    def mean(
+        self, experiment: Experiment, start: Array | None = None, by_state: bool = False
+    ) -> Jet:
+        start = self._start(experiment, start)
+        value = self.first(self.theta, experiment, start)
+        return self._jet(lambda th, x0: self.first(th, experiment, x0), value, start, by_state)
+
+    def predict(
+        self, experiment: Experiment, columns: Array, start: Array | None = None, steps: int = 1
+    ) -> Prediction:
+        return self._moments(experiment, start)[1].predict(columns, steps)
+
+    def covariance(self, experiment: Experiment) -> Array:
+        return self._moments(experiment, None)[1].dense()
+
+    def innovations(
+        self, experiment: Experiment, start: Array | None, by_state: bool, sequential: bool
+    ) -> tuple[Jet, Jet]:
+        start = self._start(experiment, start)
+
+        def moved(theta: Array, x0: Array | None) -> Array:
+            return _errors(experiment.y, *self.both(theta, experiment, x0), sequential)
+
+        value = _errors(experiment.y, *self._moments(experiment, start), sequential)
+        # In units of the error's deviation, e and λ weigh alike in the choice of a step.
+        scale = np.array([np.sqrt(value[1]), value[1]])
+        lanes = self._jet(lambda *at: moved(*at) / scale, value / scale, start, by_state).lanes
+        lanes *= scale[..., None]
+        return Jet(value[0], lanes[0]), Jet(value[1], lanes[1])
+
+    def kept(self, experiment: Experiment, name: str, make: Callable[[], T], key: Any = None) -> T:
+        """`make()`, remembered for as long as `experiment` lives and `key` stays the same."""
+        kept = self._kept.setdefault(experiment, {})
+        entry = kept.get(name)
+        if entry is None or entry[0] != key:
+            entry = kept[name] = key, make()
+        return entry[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _kept=WeakKeyDictionary())
+
+    def _start(self, experiment: Experiment, start: Array | None) -> Array | None:
+        if not self.states:
+            return None
+        return self.equilibrium(experiment) if start is None else start
+
+    def _moments(self, experiment: Experiment, start: Array | None) -> tuple[Array, Form]:
+        x0 = self._start(experiment, start)
+        key = None if x0 is None else x0.tobytes()
+        return self.kept(experiment, "moments", lambda: self.both(self.theta, experiment, x0), key)
+
+    def _jet(
+        self,
+        fn: Callable[[Array, Array | None], Array],
+        value: Array,
+        start: Array | None,
+        by_state: bool,
+    ) -> Jet:
+        moving = np.flatnonzero(self.directions.any(axis=1))
+        count, state = len(moving), start if by_state and start is not None else np.empty(0)
+        if not count + len(state):
+            return Jet(value, np.zeros((*value.shape, self.directions.shape[1])))
+        refusals = []
+
+        def along(x: Array) -> Array:
+            theta = self.theta.copy()
+            theta[moving] = x[:count]
+            try:
+                return fn(theta, x[count:] if len(state) else start)
+            except Infeasible as error:
+                refusals.append(error)
+                return np.full(value.shape, np.nan)
+
+        parameters, free = self.model.parameters, np.full(len(state), np.inf)
+        slopes = self.slopes(
+            along,
+            np.concatenate([self.theta[moving], state]),
+            value,
+            np.concatenate([parameters.lower[moving], -free]),
+            np.concatenate([parameters.upper[moving], free]),
+        )
+        if not np.isfinite(slopes).all():
+            cause = f": {refusals[-1]}" if refusals else ""
+            raise Infeasible(f"the moments have no derivative at these values{cause}")
+        lanes = np.tensordot(slopes[..., :count], self.directions[moving], 1)
+        return Jet(value, np.concatenate([lanes, slopes[..., count:]], axis=-1))
+
+
+def seen_entries(experiment: Experiment, mean: Array) -> Any:
+    """Where `experiment.y` has a value; everywhere if the record has no outputs."""
+    return ~np.isnan(experiment.y) if experiment.y.shape[1] else np.ones(mean.shape, dtype=bool)
+
+
+def user_input(experiment: Experiment) -> Array:
+    """`u` of a whole record as users' functions get it: read-only, and (N,) for one channel."""
+    u = experiment.u[:, 0] if experiment.u.shape[1] == 1 else experiment.u.view()
+    u.flags.writeable = False
+    return u
+
+
+def check_callable(fn: Any, name: str) -> Any:
+    """Return `fn` if it can be called."""
+    if not callable(fn):
+        raise TypeError(f"{name} must be a function, not {fn!r}")
+    return fn
+
+
+def call(fn: Callable[..., T], name: str, *arguments: Any) -> T:
+    """Call a user's function. Failed arithmetic shortens a search's step, like a NaN."""
+    try:
+        with np.errstate(all="ignore"):
+            return fn(*arguments)
+    except (ArithmeticError, np.linalg.LinAlgError) as error:
+        raise Infeasible(f"{name} raised {error!r}") from error
+
+
+def _errors(y: Array, mean: Array, form: Form, sequential: bool) -> Array:
+    """e and λ, stacked: (2, N, ny). They are 0 and 1 where y is missing."""
+    seen, ny = ~np.isnan(y), y.shape[1]
+    residual = np.where(seen, y - mean, 0.0)
+    predicted, var = form.predict(residual[..., None])
+    e = np.where(seen, residual - predicted[..., 0], 0.0)
+    var = np.where(seen[:, :, None] & seen[:, None, :], var, np.eye(ny))
+    for c in range(ny - 1 if sequential else 0):
+        gain = var[:, c + 1 :, c] / var[:, c, c, None]
+        e[:, c + 1 :] -= gain * e[:, c, None]
+        var[:, c + 1 :, c + 1 :] -= gain[:, :, None] * var[:, None, c, c + 1 :]
+    pivots = np.einsum("tcc->tc", var)
+    if not (pivots > 0).all():
+        raise NotPositiveDefinite(int(np.argmin((pivots > 0).all(axis=1))))
+    return np.array([e, pivots])

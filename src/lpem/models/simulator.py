@@ -1,0 +1,133 @@
+"""Any causal model that the user can simulate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lpem._core.ensemble import Tally, refusal
+from lpem.blocks.param import Param
+from lpem.models.general import call, check_callable, user_input
+from lpem.models.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
+from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, generator
+
+MAX_REALISATIONS = 2**20
+_CHUNK = 2**21  # samples of all realisations in one call of fn: 16 MB for each output
+_LEAST_CHUNK = 16
+_TILE = 2**15  # values turned at once, which stay in the cache
+
+
+class Simulator(SimulatedModel):
+    """A model given by a function that simulates it.
+
+    Parameters
+    ----------
+    fn : callable
+        `fn(u, p, rng, size)` returns `size` independent realisations of the output, of shape
+        (size, N) or (size, N, ny). `p` maps names to values. All randomness must come from the
+        NumPy generator `rng`, which repeats its draws at every `p`.
+    params : list of Param
+    realisations, band : int, optional
+        The realisations behind the moments, and the earlier samples that the predictor uses.
+        Both are chosen by a trial run if left out.
+
+    Examples
+    --------
+    >>> from lpem import Param
+    >>> def fn(u, p, rng, size):
+    ...     return p["gain"] * u * rng.exponential(size=(size, len(u)))
+    >>> Simulator(fn, params=[Param("gain", 2)]).mean([1.0, 3.0]).round()
+    array([2., 6.])
+    """
+
+    initial_modes = ("estimate", "zero")
+    fn: Callable[..., Any]
+    sizes = tuple(2**k for k in range(9, 15))
+    rate = 1.0
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        params: Sequence[Param] = (),
+        *,
+        realisations: int | None = None,
+        band: int | None = None,
+    ) -> None:
+        options = self._options(realisations, band, MAX_REALISATIONS)
+        super().__init__(params, fn=check_callable(fn, "fn"), **options)
+
+    def at(self, theta: Array, initial: str, directions: Array | None = None) -> SimulatorPoint:
+        return SimulatorPoint(self, theta, directions)
+
+    def realise(
+        self, experiment: Experiment, initial: str, rng: np.random.Generator | None
+    ) -> Array:
+        if rng is None:
+            raise ValueError("noise is False, but only fn knows the noise of a Simulator; use mean")
+        y = self.draw(self.theta(), experiment, rng, 1)[0]
+        if not (finite := np.isfinite(y).all(axis=1)).all():
+            raise refusal("fn", y[np.argmin(finite)], int(np.argmin(finite)))
+        return y.copy()
+
+    def draw(
+        self, theta: Array, experiment: Experiment, rng: np.random.Generator, size: int
+    ) -> Array:
+        """`size` realisations, (size, N, ny)."""
+        y = call(self.fn, "fn", user_input(experiment), self.arguments(theta), rng, size)
+        y, (samples, ny) = as_real(y, "what fn returns"), experiment.y.shape
+        channels = y.shape[2] if y.ndim == 3 else 1
+        fits = channels == ny if ny else 0 < channels <= MAX_CHANNELS
+        if y.shape[:2] != (size, samples) or y.ndim > 3 or not fits:
+            wanted = (size, samples, ny) if ny > 1 else (size, samples)
+            raise ValueError(
+                f"fn returned shape {y.shape}; it must be {wanted}: "
+                "realisations, then samples, then any channels"
+            )
+        return y.reshape(size, samples, channels)
+
+
+class SimulatorPoint(SimulatedPoint):
+    """The moments of a `Simulator` at one θ."""
+
+    model: Simulator
+
+    def tally(
+        self,
+        theta: Array,
+        experiment: Experiment,
+        start: Array | None,
+        plan: Plan,
+        samples: int | None = None,
+    ) -> tuple[Array, Array]:
+        chunk = max(_CHUNK // len(experiment), _LEAST_CHUNK)
+        chunks = -(-plan.size // chunk)
+        mean: Any = 0.0
+        scatter: Any = 0.0
+        done = 0
+        for index, rng in enumerate(generator(plan.seed, "moments").spawn(chunks)):
+            size = (plan.size + index) // chunks
+            # With size = N, realisations and samples could be swapped unnoticed.
+            y = self.model.draw(theta, experiment, rng, size + (size == len(experiment)))
+            part = _tally(y[:size, :samples], band_width(plan, y.shape[2]))
+            # The scatter of a union is that within its parts and that between their means.
+            gap, weight = part.mean - mean, size * done / (done + size)
+            part.band[:] *= size
+            for k in range(min(part.band.shape[1], len(gap)) if done else 0):
+                part.band[k:, k] += weight * gap[k:] * gap[: len(gap) - k]
+            done += size
+            mean, scatter = mean + gap * (size / done), scatter + part.band
+        # This divisor makes E[e²/λ] = 1 for Gaussian outputs, though μ, L and Λ are estimates.
+        left = done - scatter.shape[1]
+        return mean.reshape(-1, y.shape[2]), scatter * ((done + 1) / ((left - 1) * (left - 2)))
+
+
+def _tally(y: Array, width: int) -> Tally:
+    size, _, ny = y.shape
+    entries, step = y.reshape(size, -1).T, max(_TILE // size, 8)
+    tally = Tally(len(entries), size, width)
+    for first in range(0, len(entries), step):
+        if (bad := tally.extend(entries[first : first + step].copy())) >= 0:
+            raise refusal("fn", entries[bad], bad // ny)
+    return tally
