@@ -54,6 +54,10 @@ class GeneralModel(Model):
         """A copy whose moments are cheap and may be rough; `seed` changes their errors."""
         return self
 
+    def with_guessed(self, names: Iterable[str]) -> Self:
+        """A copy that knows whose values the library is about to guess."""
+        return self._copy(guessed=frozenset(names))
+
     def with_noise_only(self, data: Data, initial: str) -> Self:
         """A copy that knows which parameters leave μ unchanged near the current values.
 

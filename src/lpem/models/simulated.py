@@ -17,6 +17,7 @@ import numpy as np
 
 from lpem.models.forms import Autoregressive, Form, band_entries
 from lpem.models.general import GeneralModel, GeneralPoint, seen_entries
+from lpem.models.grid import Grid
 from lpem.signals import Array, Data, Experiment, check_count
 
 MAX_BAND = 256
@@ -45,6 +46,8 @@ class Plan:
     seed: int = 0
     #: What to add to `seed` for each experiment of a fit, by `_fingerprint`.
     streams: Mapping[int, int] = field(default_factory=dict)
+    #: For a simulation that jumps with θ; None if not chosen yet.
+    grid: Grid | None = None
     #: Where the plan was made.
     theta: Any = None
 
@@ -76,7 +79,8 @@ class SimulatedModel(GeneralModel):
 
     def sketch(self, seed: int = 0) -> Self:
         size = min(self.sizes[0], self.realisations or self.sizes[0])
-        return self._copy(plan=Plan(size, size, seed=_PILOT_SEEDS[1] + 1 + seed))
+        lags = 2 if self.band is None and (self.ny or 1) < 5 else 0
+        return self._copy(plan=Plan(size, size, lags, seed=_PILOT_SEEDS[1] + 1 + seed))
 
     def size_for(self, wanted: float, samples: int) -> int:
         """The user's number of realisations, or else the least that is enough and affordable."""
@@ -90,7 +94,7 @@ class SimulatedModel(GeneralModel):
             return self
         longest, samples = max(data, key=len), sum(map(len, data))
         point, size = self.at(theta, initial), self.size_for(0, samples)
-        warm_up = point.warm_up(longest)
+        warm_up, grid = point.warm_up(longest), point.grid(longest)
         plan = Plan(size, size, warm_up=warm_up)
         for _ in range(2):  # few realisations can only show the worth of few lags
             pilot = point.pilot(longest, replace(plan, size=size))
@@ -106,12 +110,15 @@ class SimulatedModel(GeneralModel):
             old is not None
             and mean_size <= 2.1 * old.mean_size
             and needed <= 2.1 * old.size
+            and (grid is None or old.grid is None or grid.resembles(old.grid))
             and warm_up <= (old.warm_up or 0)
             and pilot.loss(old.lags or 0) <= pilot.loss(lags) + 4 * _BAND_LOSS
         ):
             return self
         streams = {_fingerprint(experiment): i for i, experiment in enumerate(data)}
-        plan = Plan(mean_size, max(needed, mean_size), lags, warm_up, 0, streams, theta.copy())
+        plan = Plan(
+            mean_size, max(needed, mean_size), lags, warm_up, 0, streams, grid, theta.copy()
+        )
         return self._copy(plan=plan)
 
 
@@ -138,16 +145,20 @@ class SimulatedPoint(GeneralPoint):
         """Samples to run before the record starts."""
         return 0
 
+    def grid(self, experiment: Experiment) -> Grid | None:
+        """The grid on which to simulate, if the model may jump with θ."""
+        return None
+
     def first(self, theta: Array, experiment: Experiment, start: Array | None) -> Array:
         plan = self._plan(experiment)
         plan = replace(plan, size=plan.mean_size, lags=None)
-        return self.tally(theta, experiment, start, plan)[0]
+        return self._interpolated(theta, experiment, start, plan)[0]
 
     def both(self, theta: Array, experiment: Experiment, start: Array | None) -> tuple[Array, Form]:
         plan = self._plan(experiment)
         if plan.lags is None:
             plan = replace(plan, lags=self._lags(experiment, plan))
-        mean, band = self.tally(theta, experiment, start, plan)
+        mean, band = self._interpolated(theta, experiment, start, plan)
         return mean, Autoregressive(band, seen_entries(experiment, mean))
 
     def slopes(
@@ -186,6 +197,21 @@ class SimulatedPoint(GeneralPoint):
         plans = (replace(plan, lags=lags, seed=seed) for seed in _PILOT_SEEDS)
         return Pilot(*(self.tally(self.theta, experiment, start, p, _PILOT_SAMPLES) for p in plans))
 
+    def _interpolated(
+        self, theta: Array, experiment: Experiment, start: Array | None, plan: Plan
+    ) -> tuple[Array, Array]:
+        if plan.grid is None or not plan.grid.cells.any():
+            return self.tally(theta, experiment, start, plan)
+        runs = self.kept(experiment, f"vertices for {plan.lags} lags", dict[bytes, Any])
+        mean: Any = 0.0
+        band: Any = 0.0
+        for weight, vertex in plan.grid.corners(theta, self.model.parameters):
+            run = runs.get(vertex.tobytes()) or self.tally(vertex, experiment, start, plan)
+            if theta is self.theta:
+                runs[vertex.tobytes()] = run
+            mean, band = mean + weight * run[0], band + weight * run[1]
+        return mean, band
+
     def _plan(self, experiment: Experiment) -> Plan:
         """The frozen plan, or one that depends on u alone, as a causal predictor must."""
         plan = self.model.plan
@@ -195,6 +221,8 @@ class SimulatedPoint(GeneralPoint):
         if plan.warm_up is None:
             warm_up = self.kept(experiment, "warm-up", lambda: self.warm_up(experiment))
             plan = replace(plan, warm_up=warm_up)
+        if plan.grid is None and self.directions.size:
+            plan = replace(plan, grid=self.kept(experiment, "grid", lambda: self.grid(experiment)))
         if len(plan.streams) > 1:
             plan = replace(plan, seed=plan.seed + plan.streams.get(_fingerprint(experiment), 0))
         return plan

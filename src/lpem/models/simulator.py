@@ -10,6 +10,7 @@ import numpy as np
 from lpem._core.ensemble import Tally, refusal
 from lpem.blocks.param import Param
 from lpem.models.general import call, check_callable, user_input
+from lpem.models.grid import Grid, find_grid
 from lpem.models.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
 from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, generator
 
@@ -75,6 +76,8 @@ class Simulator(SimulatedModel):
         self, theta: Array, experiment: Experiment, rng: np.random.Generator, size: int
     ) -> Array:
         """`size` realisations, (size, N, ny)."""
+        if size == len(experiment):  # then the first two axes could be swapped unnoticed
+            return self.draw(theta, experiment, rng, size + 1)[:size]
         y = call(self.fn, "fn", user_input(experiment), self.arguments(theta), rng, size)
         y, (samples, ny) = as_real(y, "what fn returns"), experiment.y.shape
         channels = y.shape[2] if y.ndim == 3 else 1
@@ -93,6 +96,14 @@ class SimulatorPoint(SimulatedPoint):
 
     model: Simulator
 
+    def grid(self, experiment: Experiment) -> Grid:
+        size = max(2**17 // len(experiment), _LEAST_CHUNK)
+
+        def draw(theta: Array, seed: int) -> Array:
+            return self.model.draw(theta, experiment, generator(seed, "grid"), size).copy()
+
+        return find_grid(draw, self.theta, self.model.parameters)
+
     def tally(
         self,
         theta: Array,
@@ -108,9 +119,8 @@ class SimulatorPoint(SimulatedPoint):
         done = 0
         for index, rng in enumerate(generator(plan.seed, "moments").spawn(chunks)):
             size = (plan.size + index) // chunks
-            # With size = N, realisations and samples could be swapped unnoticed.
-            y = self.model.draw(theta, experiment, rng, size + (size == len(experiment)))
-            part = _tally(y[:size, :samples], band_width(plan, y.shape[2]))
+            y = self.model.draw(theta, experiment, rng, size)
+            part = _tally(y[:, :samples], band_width(plan, y.shape[2]))
             # The scatter of a union is that within its parts and that between their means.
             gap, weight = part.mean - mean, size * done / (done + size)
             part.band[:] *= size
