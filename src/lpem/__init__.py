@@ -7,6 +7,7 @@ from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
 from lpem.estimators.nonparametric import frequency_response
 from lpem.io.reading import read
+from lpem.models.hidden import Degenerate
 from lpem.models.moments import Moments
 from lpem.models.simulator import Simulator
 from lpem.models.state_space import StateSpace
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "TF",
     "DeadZone",
+    "Degenerate",
     "Function",
     "Moments",
     "Noise",

@@ -1,8 +1,7 @@
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
+from lpem._core.callback import Callback
 from lpem.signals import Array
 
 class Bank:
@@ -43,12 +42,13 @@ def conditional_chain(
     seed: int,
 ) -> Array: ...
 def conditional_states(
-    step: Callable[[int, Array], Array],
-    observe: Callable[[int, Array], Array],
+    f: Callback,
+    g: Callback,
     noise: Array,
     y: Array,
     whiten_y: Array,
     whiten_w: Array,
     reference: Array | None,
     seed: int,
-) -> tuple[Array, Array, Array]: ...
+) -> Array: ...
+def along(fn: Callback, path: Array) -> Array: ...

@@ -5,6 +5,8 @@ from libc.math cimport INFINITY, exp, fabs, log, sqrt
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
+from lpem._core.callback cimport Callback
+
 import numpy as np
 
 ctypedef Py_ssize_t index

@@ -6,9 +6,9 @@ cdef inline void cumulate(const double* log_weights, double* sums, index count) 
     cdef double top = -INFINITY, total = 0
     cdef index i
     for i in range(count):
-        top = max(log_weights[i], top)
+        top = log_weights[i] if log_weights[i] > top else top
     for i in range(count):
-        sums[i] = max(log_weights[i] - top, -700.0)
+        sums[i] = log_weights[i] - top if log_weights[i] - top > -700 else -700  # NaN too
     for i in range(count):
         sums[i] = fast_exp(sums[i])
     for i in range(count):
@@ -194,63 +194,74 @@ def conditional_chain(Bank hidden, Bank output, const double[::1] m, const doubl
     return result
 
 
-cdef inline void penalise(const double[:, ::1] whiten, const double* target,
-                          const double[:, ::1] means, double* log_weights) noexcept nogil:
-    # log_weights −= ‖whiten (target − mean)‖²/2 for each column of `means`
+cdef inline void penalise(const double* whiten, index size, const double* target,
+                          const double* means, index count, double* log_weights) noexcept nogil:
+    # log_weights −= ‖whiten (target − mean)‖²/2 for each column of `means` (size, count)
     cdef index i, j, k
     cdef double e
-    for i in range(means.shape[1]):
-        for j in range(means.shape[0]):
+    for i in range(count):
+        for j in range(size):
             e = 0
             for k in range(j + 1):
-                e += whiten[j, k] * (target[k] - means[k, i])
+                e += whiten[j * size + k] * (target[k] - means[k * count + i])
             log_weights[i] -= e * e / 2
 
 
-def conditional_states(step, observe, const double[:, :, ::1] noise, const double[:, ::1] y,
-                       const double[:, :, ::1] whiten_y, const double[:, ::1] whiten_w,
-                       const double[:, ::1] reference, uint64_t seed):
-    """Draw x (N, nx) for x[t + 1] = step(t, x[t]) + w and y[t] = observe(t, x[t]) + v.
+def conditional_states(Callback f, Callback g, const double[:, :, ::1] noise,
+                       const double[:, ::1] y, const double[:, :, ::1] whiten_y,
+                       const double[:, ::1] whiten_w, const double[:, ::1] reference,
+                       uint64_t seed):
+    """Draw x (N, nx) given y, for x[t + 1] = f(x[t]) + w and y[t] = g(x[t]) + v.
 
-    The functions take and return C-ordered arrays with one column for each particle. `noise`
-    (N, nx, particles) holds draws of x[0], then of w. The lower triangles `whiten_w` and
-    `whiten_y[t]` whiten w and v. Returns the path, and `step` and `observe` along it.
+    `noise` (N, nx, particles) holds draws of x[0], then of w. The lower triangles `whiten_w` and
+    `whiten_y[t]` whiten w and v. A particle at which f or g is NaN gets no weight.
     """
-    cdef index N = noise.shape[0], nx = noise.shape[1], count = noise.shape[2], t, i, k
+    cdef index N = noise.shape[0], nx = noise.shape[1], count = noise.shape[2], ny = y.shape[1]
     cdef bint conditional = reference is not None
-    cdef index free = count - conditional
-    states, stepped = np.zeros((2, N, nx, count))
-    observed = np.empty((N, y.shape[1], count))
-    lineage = np.empty(N, np.intp)
-    cdef double[:, :, ::1] x = states, moved = stepped, seen = observed
-    cdef const double[:, ::1] means
-    cdef index[::1] path = lineage
+    cdef index free = count - conditional, t, i, k
+    result = np.empty((N, nx))
+    cdef double[:, :, ::1] x = np.empty((N, nx, count))
+    cdef double[:, ::1] path = result, moved = np.zeros((nx, count)), seen = np.empty((ny, count))
     cdef int[:, ::1] ancestors = np.zeros((N, count), np.intc)
-    cdef double[::1] log_weights = np.zeros(count), sums = np.empty(count)
-    for t in range(N):
-        interruptible(t, 64)
-        if t:
-            means = step(t - 1, states[t - 1].copy())
-            memcpy(&moved[t - 1, 0, 0], &means[0, 0], nx * count * sizeof(double))
-            cumulate(&log_weights[0], &sums[0], count)
-            for i in range(free):
-                ancestors[t, i] = draw(&sums[0], count, &seed)
-            if conditional:
-                penalise(whiten_w, &reference[t, 0], means, &log_weights[0])
-                cumulate(&log_weights[0], &sums[0], count)
-                ancestors[t, free] = draw(&sums[0], count, &seed)
-        for k in range(nx):
-            for i in range(free):
-                x[t, k, i] = noise[t, k, i] + (means[k, ancestors[t, i]] if t else 0)
-            if conditional:
-                x[t, k, free] = reference[t, k]
-        means = observe(t, states[t].copy())
-        memcpy(&seen[t, 0, 0], &means[0, 0], y.shape[1] * count * sizeof(double))
-        log_weights[:] = 0
-        penalise(whiten_y[t], &y[t, 0], means, &log_weights[0])
-    cumulate(&log_weights[0], &sums[0], count)
-    i = draw(&sums[0], count, &seed)
-    for t in range(N - 1, -1, -1):
-        path[t], i = i, ancestors[t, i]
-    along = np.arange(N), slice(None), lineage
-    return states[along], stepped[along], observed[along]
+    cdef double[:, ::1] work = np.zeros((2, count))
+    cdef double* log_weights = &work[0, 0]
+    cdef double* sums = &work[1, 0]
+    with nogil:
+        for t in range(N):
+            interruptible(t, 1024)
+            if t:
+                f.call(&moved[0, 0], &x[t - 1, 0, 0], t - 1)
+                cumulate(log_weights, sums, count)
+                for i in range(free):
+                    ancestors[t, i] = draw(sums, count, &seed)
+            if t and conditional:
+                penalise(&whiten_w[0, 0], nx, &reference[t, 0], &moved[0, 0], count, log_weights)
+                cumulate(log_weights, sums, count)
+                ancestors[t, free] = draw(sums, count, &seed)
+            for k in range(nx):
+                for i in range(free):
+                    x[t, k, i] = moved[k, ancestors[t, i]] + noise[t, k, i]
+                if conditional:
+                    x[t, k, free] = reference[t, k]
+            g.call(&seen[0, 0], &x[t, 0, 0], t)
+            memset(log_weights, 0, count * sizeof(double))
+            penalise(&whiten_y[t, 0, 0], ny, &y[t, 0], &seen[0, 0], count, log_weights)
+        cumulate(log_weights, sums, count)
+        i = draw(sums, count, &seed)
+        for t in range(N - 1, -1, -1):
+            for k in range(nx):
+                path[t, k] = x[t, k, i]
+            i = ancestors[t, i]
+    return result
+
+
+def along(Callback fn, const double[:, ::1] path):
+    """`fn`, made for one trajectory, at each sample of `path`."""
+    cdef index t
+    result = np.empty((path.shape[0], fn.rows))
+    cdef double[:, ::1] values = result
+    with nogil:
+        for t in range(path.shape[0]):
+            interruptible(t, 1024)
+            fn.call(&values[t, 0], &path[t, 0], t)
+    return result

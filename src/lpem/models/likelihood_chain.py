@@ -266,7 +266,7 @@ class HiddenChain(Hidden):
         sharpness, seen = output.sharpness(driven=True), system.output.precision[:, 0] > 0
 
         def f(x: Array) -> Array:
-            return self._curves(x.ravel(), c[:, :1]).reshape(x.shape)
+            return self._curves(x, c[:, :1]).T
 
         # Values of f that no sample can have need no resolution, which matters if f grows fast.
         if _order(self.G2) == self.G2.delay and output.b[0, 0] and seen.any():
@@ -282,7 +282,7 @@ class HiddenChain(Hidden):
         order, cut = (6, 18.0) if merges else (4, 12.0)
         rules = [nodes(lambda x: sharpness * f(x).clip(least, most), low, high, kinks, step, order)]
         if not seen.all() and not _has_memory(output):
-            rules.append(nodes(np.zeros_like, low, high, kinks[:0], step, order))
+            rules.append(nodes(lambda x: 0 * x[None], low, high, kinks[:0], step, order))
         x, log_weights = (np.concatenate([*parts, [0.0]]) for parts in zip(*rules, strict=True))
         values = np.vstack([self._curves(x[:-1], c), np.zeros(c.shape[1])])
         return MarginalFilter(

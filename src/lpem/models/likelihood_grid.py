@@ -22,11 +22,12 @@ def nodes(
     """Gauss-Legendre nodes and log weights on panels of equal length along (x/`step`, `curve`).
 
     `step` is the standard deviation of x and `curve` is f in units of the noise, so a Gaussian in
-    either is resolved wherever it falls. Panels end at the `kinks`.
+    either is resolved wherever it falls. `curve` maps a flat x to (channels, len(x)). Panels end at
+    the `kinks`.
     """
     ends = np.concatenate([[low], kinks[(kinks > low) & (kinks < high)], [high]])
     survey = np.union1d(np.linspace(low, high, _SURVEY), ends)
-    lengths = np.hypot(np.diff(survey) / step, np.diff(curve(survey)))
+    lengths = np.sqrt((np.diff(survey) / step) ** 2 + np.sum(np.diff(curve(survey)) ** 2, axis=0))
     arc = np.concatenate([[0], np.cumsum(lengths)]) / _PANEL
     _check_size(arc[-1] * order)
     marks = np.interp(ends, survey, arc)
@@ -36,12 +37,12 @@ def nodes(
     for _ in range(30):
         width = np.diff(edges)
         x = edges[:-1, None] + width[:, None] * points
-        values, at_edges = curve(x), curve(edges)
         # Halve the panels in which the survey missed a steep stretch, a bend or a jump.
-        around = np.column_stack([at_edges[:-1], values, at_edges[1:]])
-        unseen = np.abs(around @ highest).sum(axis=1)
+        around = curve(np.column_stack([edges[:-1], x, edges[1:]]).ravel())
+        around = around.reshape(-1, len(x), order + 2)
+        unseen = np.abs(around @ highest).sum(axis=(0, 2))
         rough = unseen * np.minimum(width / step, 1) > 10.0 ** (-order / 2)
-        rough |= np.ptp(around, axis=1) > 1.5 * _PANEL
+        rough |= np.ptp(around, axis=2).max(axis=0) > 1.5 * _PANEL
         rough &= width > 1e-6 * step
         if not rough.any():
             break

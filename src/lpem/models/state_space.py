@@ -17,6 +17,7 @@ from lpem.blocks.param import Coefficient, Param, as_coefficient, named
 from lpem.errors import Infeasible
 from lpem.models.general import check_callable
 from lpem.models.lattice import MULTIPLIERS, lattice
+from lpem.models.likelihood_state_space import HiddenStates
 from lpem.models.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
 from lpem.signals import MAX_CHANNELS, Array, Experiment
 
@@ -167,6 +168,9 @@ class StateSpace(SimulatedModel):
 
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> StateSpacePoint:
         return StateSpacePoint(self, theta, initial, directions)
+
+    def hidden(self, initial: str) -> HiddenStates | None:
+        return HiddenStates(self, initial) if self.Q.any() or self.P0.any() else None
 
     def valued(self, values: Mapping[str, float | None]) -> Self:
         other = super().valued(values)
