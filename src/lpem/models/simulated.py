@@ -24,9 +24,9 @@ MAX_BAND = 256
 _AUTOMATIC_BAND = 32
 #: The variance that simulation may add to an estimate, as a share of what the data leave:
 #: through μ alone, and through μ and Σ.
-_MEAN_SHARE, _SHARE = 1e-3, 3e-3
+_MEAN_SHARE, _SHARE = 4e-4, 3e-3
 #: The share of the prediction error's variance that a shorter band may give up.
-_BAND_LOSS = 5e-3
+_BAND_LOSS = 5e-4
 _WINDOWS = 96
 _PILOT_SAMPLES = 512
 _PILOT_SEEDS = (2**32, 2**32 + 1)
@@ -112,7 +112,7 @@ class SimulatedModel(GeneralModel):
             and needed <= 2.1 * old.size
             and (grid is None or old.grid is None or grid.resembles(old.grid))
             and warm_up <= (old.warm_up or 0)
-            and pilot.loss(old.lags or 0) <= pilot.loss(lags) + 4 * _BAND_LOSS
+            and pilot.loss(old.lags or 0) <= pilot.loss(lags) + 6 * _BAND_LOSS
         ):
             return self
         streams = {_fingerprint(experiment): i for i, experiment in enumerate(data)}
