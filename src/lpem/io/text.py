@@ -53,7 +53,7 @@ def read_text(path: Path, hints: Hints) -> Table:
                     names=range(_width(rows, layout, delimiter)),
                     index_col=False,
                     skip_blank_lines=False,
-                    skipinitialspace=True,
+                    skipinitialspace=any(delimiter + " " in line for line in head),  # slow
                 )
         except pd.errors.ParserError as error:
             raise ValueError(_parser_message(path, str(error), layout)) from None
