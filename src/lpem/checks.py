@@ -1,0 +1,131 @@
+"""Whether a model can be fitted to these data with these options; if not, why."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lpem.blocks.param import as_number
+from lpem.blocks.tf import TF
+from lpem.estimators import roles
+from lpem.estimators.weights import MatrixWeight, ModelWeight, square_root
+from lpem.models.base import Model
+from lpem.models.chain import Chain
+from lpem.signals import Array, Data, as_real
+
+
+def check_model(model: Any) -> Model:
+    """Return `model` if it is one."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"model must be a model such as Wiener(...) or arx(...), not a {type(model).__name__}"
+        )
+    return model
+
+
+def check_informative(model: Model, data: Data, initial: str) -> None:
+    """Refuse data from which `model` cannot be estimated."""
+    count, observed = len(model.parameters), data.observed
+    if not observed:
+        raise ValueError("y has no observed sample: every value is NaN")
+    if count > observed:
+        raise ValueError(f"the model has {count} parameters but y has only {observed} samples")
+    for channel in range(data.ny):
+        if not _varies(data, "y", channel):
+            raise ValueError(
+                f"{_channel('y', channel, data.ny)} is constant or missing throughout, so there is "
+                "nothing to fit; is the sensor stuck or saturated?"
+            )
+    if not isinstance(model, Chain) or not data.nu:
+        return
+    links, longest = model.links, max(map(len, data))
+    delay, dynamics = 0, []
+    for filters in filter(None, (links.G1, links.G2)):
+        free = [G for row in filters for G in row if roles.used_by(model, G.terms).any()]
+        if free and delay + max(G.delay for G in free) >= longest:
+            raise ValueError(
+                f"the model has a delay of {delay + max(G.delay for G in free)} samples but the "
+                f"longest record has only {longest}, so u never reaches y"
+            )
+        delay += min(G.delay for row in filters for G in row)
+        dynamics += free
+    for channel in range(data.nu if dynamics else 0):
+        # From rest, a constant input is a step; and w can excite a filter in its place.
+        if not _varies(data, "u", channel):
+            step = initial == "zero" and data.experiments[0].u[0, channel] != 0
+            shared = links.w and not np.isnan(model.parameters.values).any()
+            if not (step or shared):
+                raise ValueError(
+                    f"{_channel('u', channel, data.nu)} is constant, so it excites no dynamics; "
+                    'for a step from rest pass initial="zero", and for a time series u=None'
+                )
+
+
+def as_weight(weight: Any, data: Data, initial: str) -> ModelWeight | MatrixWeight | None:
+    """OE-WQPEM's W from a model or a matrix."""
+    if weight is None:
+        return None
+    if not isinstance(weight, Model):
+        return MatrixWeight(weight, data)
+    weight = weight.adapted(data)
+    try:
+        weight.theta()
+    except ValueError as error:
+        raise ValueError(f"weight is a model with {error}") from None
+    return ModelWeight(weight, initial if initial in weight.initial_modes else "zero")
+
+
+def as_penalty(regularization: Any, model: Model) -> Array | None:
+    """A such that ‖A θ‖² is the penalty."""
+    if regularization is None:
+        return None
+    parameters = model.parameters
+    if isinstance(regularization, Mapping):
+        parameters.check_names(regularization)
+        matrix = np.diag([
+            as_number(regularization.get(name, 0), f"regularization of {name!r}")
+            for name in parameters.names
+        ])  # fmt: skip
+    else:
+        matrix = as_real(regularization, "regularization")
+    if matrix.ndim == 0:
+        offsets = roles.used_by(model, model.links.offset if isinstance(model, Chain) else ())
+        matrix = np.diag(np.where(roles.variances(model) | offsets, 0.0, matrix))
+    if matrix.shape != (len(parameters),) * 2:
+        raise ValueError(
+            f"regularization has shape {matrix.shape}; give a number, a mapping from names to "
+            f"numbers, or a {len(parameters)} × {len(parameters)} matrix"
+        )
+    root = square_root(matrix, "regularization")
+    return root if root.any() else None
+
+
+def as_prefilter(prefilter: Any) -> TF | None:
+    """A fixed, stable filter, from a `TF` or a pair (num, den)."""
+    if prefilter is None:
+        return None
+    if not isinstance(prefilter, TF):
+        if not isinstance(prefilter, tuple | list) or len(prefilter) != 2:
+            raise TypeError(f"prefilter must be a TF or a pair (num, den), not {prefilter!r}")
+        if np.ndim(prefilter[0]) == np.ndim(prefilter[1]) == 0:
+            raise TypeError("prefilter is two numbers; write TF(num) or ([...], [...])")
+        prefilter = TF(*prefilter)
+    if np.isnan(prefilter.values).any() or not prefilter.num.any():
+        raise ValueError("prefilter must have known coefficients and a numerator that is not zero")
+    if (radius := np.abs(prefilter.poles).max(initial=0.0)) >= 1:
+        raise ValueError(f"prefilter has a pole of radius {radius:.4g}; it must be stable")
+    return prefilter
+
+
+def _varies(data: Data, name: str, channel: int) -> bool:
+    columns = [getattr(experiment, name)[:, channel] for experiment in data]
+    if len(columns[0]) > 2 and abs(columns[0][-1] - columns[0][-2]) > 0:
+        return True
+    low, high = (ufunc.reduce([ufunc.reduce(x) for x in columns]) for ufunc in (np.fmin, np.fmax))
+    return bool(low < high)
+
+
+def _channel(name: str, channel: int, channels: int) -> str:
+    return name if channels == 1 else f"{name}[:, {channel}]"

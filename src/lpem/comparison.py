@@ -1,0 +1,97 @@
+"""A model's outputs set against measured ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lpem.estimators.objective import Objective
+from lpem.models.base import Model
+from lpem.models.chain import Chain
+from lpem.models.point import Criterion
+from lpem.signals import Array, Data, Experiment, as_data, check_count
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Measured outputs `y` and a model's `y_hat`, shaped like the data that were given.
+
+    `rmse` and `fit_percent` = 100 (1 − ‖y − ŷ‖/‖y − ȳ‖) pool all experiments, and leave out
+    missing samples and the first `skip` of each. With several outputs they have one entry each.
+    """
+
+    rmse: Any
+    fit_percent: Any
+    #: What ŷ is, in words.
+    kind: str
+    skip: int
+    y: Any = field(repr=False)
+    y_hat: Any = field(repr=False)
+
+
+def compare(
+    model: Model,
+    u: Any,
+    y: Any,
+    *,
+    steps: int | None = None,
+    process_noise: bool = True,
+    estimate_on: int | None = None,
+    skip: int = 0,
+    initial: str | None = None,
+) -> Comparison:
+    """See `Result.compare`."""
+    if y is None:
+        raise ValueError("y is None, but a comparison needs the measured outputs")
+    data = as_data(u, y)
+    model, initial = model.adapted(data), model.check_initial(initial)
+    skip = check_count(skip, "skip")
+    if estimate_on is not None:
+        estimate_on = check_count(estimate_on, "estimate_on")
+    if steps is not None:
+        if not process_noise or estimate_on is not None:
+            raise ValueError(
+                "steps asks for the predictor, which uses all earlier outputs and the noise model, "
+                "so it cannot go with estimate_on or process_noise=False"
+            )
+        kind, predicted = f"{steps}-step predictor", model.predict(u, y, steps, initial=initial)
+        outputs = [one.reshape(len(one), -1) for one in (predicted if data.listed else [predicted])]
+    else:
+        kind = "mean" if process_noise else "noise-free simulation"
+        outputs = _means(model if process_noise else _quiet(model), data, initial, estimate_on)
+    measured = np.concatenate([e.y[skip:] for e in data])
+    if np.isnan(measured).all(axis=0).any():
+        raise ValueError(f"y has no sample left to compare after skip={skip}")
+    errors = measured - np.concatenate([one[skip:] for one in outputs])
+    rmse = np.sqrt(np.mean(errors**2, axis=0, where=~np.isnan(measured)))
+    with np.errstate(divide="ignore", invalid="ignore"):  # a constant y has no fit in percent
+        percent = 100 * (1 - rmse / np.nanstd(measured, axis=0))
+    if data.ny == 1:
+        rmse, percent = float(rmse[0]), float(percent[0])
+    return Comparison(
+        rmse, percent, kind, skip, data.unpack([e.y for e in data]), data.unpack(outputs)
+    )
+
+
+def _quiet(model: Model) -> Model:
+    if isinstance(model, Chain):
+        return model.with_links(w=()) if model.links.w else model
+    return getattr(model, "without_process_noise", lambda: model)()
+
+
+def _means(model: Model, data: Data, initial: str, estimate_on: int | None) -> list[Array]:
+    """μ of each experiment, from the start state that fits its first `estimate_on` outputs."""
+    point = model.at(model.theta(), initial)
+    means = []
+    for experiment in data:
+        y, start = experiment.y, None
+        if estimate_on is not None:
+            y = np.where(np.arange(len(y))[:, None] < estimate_on, y, np.nan)
+        if point.states and not np.isnan(y).all():
+            known = Data((Experiment(experiment.u, y),))
+            objective = Objective(model, known, Criterion.OE_QPEM, initial)
+            start = objective.best_starts(model.theta())[0]
+        means.append(point.mean(experiment, start).value)
+    return means

@@ -1,0 +1,205 @@
+"""An estimate as it is built up, one solver run at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lpem.blocks.tf import TF
+from lpem.errors import Infeasible
+from lpem.estimators.objective import Objective
+from lpem.estimators.roles import noise_only, with_theta
+from lpem.estimators.solver import MAX_ITER, TOLERANCE, Solution
+from lpem.estimators.subspace import selection
+from lpem.estimators.weights import MatrixWeight, ModelWeight
+from lpem.models.base import Model
+from lpem.models.chain import Chain
+from lpem.models.point import Criterion
+from lpem.parallel import Workers
+from lpem.progress import Progress
+from lpem.signals import Array, Data, Seed
+
+#: The tolerance, in noise variances, of a run that only prepares another.
+ROUGH = 1e-2
+_DEAR = 24_000  # samples from which an OL search starts on a part of the data
+
+
+@dataclass(frozen=True)
+class Options:
+    """The checked options of `fit` that every solver run shares."""
+
+    solver: str = "auto"
+    max_iter: int = MAX_ITER
+    tolerance: float | None = None
+    weight: ModelWeight | MatrixWeight | None = None
+    #: A, which adds ‖A θ‖² to each criterion.
+    penalty: Array | None = None
+    prefilter: TF | None = None
+    rng: Seed = 0
+    workers: Workers = field(default_factory=Workers)
+    progress: Progress = field(default_factory=Progress)
+
+
+class Stage(NamedTuple):
+    """A solver run that shaped the estimate. It searched θ + `basis` φ."""
+
+    criterion: Criterion
+    weight: ModelWeight | MatrixWeight | None
+    basis: Array
+    solution: Solution
+    #: "main"; "noise" for parameters outside the method's criterion; or "first" for a run whose
+    #: parameters a later one searches again.
+    role: str = "main"
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A model with its current values, the data, and the stages that led there."""
+
+    model: Model
+    data: Data
+    initial: str
+    method: str
+    options: Options = field(default_factory=Options)
+    #: One start state for each experiment; None before the first run.
+    starts: list[Array] | None = None
+    stages: tuple[Stage, ...] = ()
+    #: The method's criterion for each observed sample, without any penalty.
+    cost: float = np.nan
+    pinned: tuple[str, ...] = ()
+
+    @property
+    def theta(self) -> Array:
+        """The current values."""
+        return self.model.parameters.values
+
+    @property
+    def main(self) -> Stage:
+        """The last run on the method's own criterion."""
+        return next(stage for stage in reversed(self.stages) if stage.role == "main")
+
+    @property
+    def solution(self) -> Solution:
+        """How `main` ended, unless another run that the estimate rests on did not converge."""
+        solution = self.main.solution._replace(theta=self.theta)
+        for stage in self.stages:
+            if solution.converged and stage.role != "first" and not stage.solution.converged:
+                what = "the noise parameters" if stage.role == "noise" else stage.criterion.method
+                message = f"the search for {what} {stage.solution.message}"
+                solution = solution._replace(converged=False, message=message)
+        return solution
+
+    @property
+    def afterwards(self) -> tuple[str, ...]:
+        """The parameters that OL-WQPEM fitted because the method's criterion lacks them."""
+        marked = np.zeros(len(self.theta), dtype=bool)
+        for stage in self.stages:
+            if stage.role == "noise":
+                marked |= stage.basis.any(axis=1)
+            elif stage.role == "main":
+                marked &= ~stage.basis.any(axis=1)
+        return tuple(name for name, m in zip(self.model.parameters.names, marked, strict=True) if m)
+
+    def objective(
+        self, criterion: Criterion, weight: Any = None, basis: Array | None = None
+    ) -> Objective:
+        """A criterion for this model and these data, with the fit's penalty and prefilter.
+
+        OL-WQPEM has no prefiltered form, so it goes without.
+        """
+        options = self.options
+        return Objective(
+            self.model, self.data, criterion, self.initial, weight=weight, basis=basis,
+            starts=self.starts, penalty=options.penalty, workers=options.workers,
+            prefilter=None if criterion is Criterion.OL_WQPEM else options.prefilter,
+        )  # fmt: skip
+
+    def weight(self) -> ModelWeight:
+        """Σ⁻¹ at the current values."""
+        return ModelWeight(self.model, self.initial, self.starts)
+
+    def refined(
+        self,
+        criterion: Criterion,
+        basis: Array | None = None,
+        weight: ModelWeight | MatrixWeight | None = None,
+        *,
+        role: str | None = "main",
+        tolerance: float | None = None,
+    ) -> Estimate:
+        """After one more solver run, by default over all that `criterion` contains.
+
+        `role` is that of the new `Stage`. With None, the run only improves the start values.
+        """
+        if basis is None:
+            mean = criterion <= Criterion.OE_WQPEM
+            basis = selection(~noise_only(self.model)) if mean else np.eye(len(self.theta))
+        objective, options = self.objective(criterion, weight, basis), self.options
+        theta = self.theta
+        if criterion >= Criterion.OL_QPEM and objective.samples >= _DEAR and basis.size:
+            theta = self._from_a_part(objective)
+        if tolerance is None:
+            # Beyond 2000 samples θ is found to a constant precision, up to 0.03 standard errors.
+            tolerance = options.tolerance or TOLERANCE * min(max(objective.samples / 2e3, 1), 1e3)
+        count = iter(range(1, 2**62))
+
+        def report(value: float) -> None:
+            cost = value / objective.samples
+            options.progress.update(f"{criterion.method}: step {next(count)}, cost {cost:.7g}")
+
+        solution = objective.minimise(
+            theta, max_iter=options.max_iter, tolerance=tolerance, solver=options.solver,
+            report=report,
+        )  # fmt: skip
+        cost = (solution.at.value - objective.extras(solution.theta)) / objective.samples
+        # A chain suits its approximations to each call; a simulated model keeps those of its fit.
+        model = self.model if isinstance(self.model, Chain) else objective.model
+        return Estimate(
+            with_theta(model, solution.theta), self.data, self.initial, self.method, options,
+            self.starts if role == "noise" and self.starts else objective.starts,
+            self.stages + ((Stage(criterion, weight, basis, solution, role),) if role else ()),
+            self.cost if role == "noise" else cost,
+        )  # fmt: skip
+
+    def transformed(self, change: Callable[[Model], Model], data: Data) -> Estimate:
+        """The same estimate for shifted `data`, which `change` makes a model fit."""
+        stages = tuple(
+            stage._replace(weight=ModelWeight(change(stage.weight.model), self.initial))
+            if isinstance(stage.weight, ModelWeight)
+            else stage
+            for stage in self.stages
+        )
+        return replace(self, model=change(self.model), data=data, starts=None, stages=stages)
+
+    def _from_a_part(self, objective: Objective) -> Array:
+        """A better start for a dear criterion, found on an eighth of the data."""
+        part = shortened(self.data, objective.samples // 8, self.initial)
+        if 2 * part.observed > objective.samples or part.observed < 50 * len(self.theta):
+            return self.theta
+        try:
+            rough = replace(self, data=part, starts=None).refined(
+                objective.criterion, objective.basis, role=None, tolerance=0.1
+            )
+            judge = self.objective(objective.criterion)
+            # A part may say little about some parameters, or the start may be good already.
+            if judge.value(rough.theta) < judge.value(self.theta):
+                return rough.theta
+        except Infeasible:
+            pass
+        return self.theta
+
+
+def shortened(data: Data, samples: int, initial: str) -> Data:
+    """About `samples` output values, without a copy: evenly chosen experiments, or their heads."""
+    share = samples / sum(e.y.size for e in data)
+    if share >= 1:
+        return data
+    count = max(round(share * len(data)), 1 if initial == "periodic" else min(len(data), 3))
+    chosen = [data.experiments[(2 * i + 1) * len(data) // (2 * count)] for i in range(count)]
+    share = samples / sum(e.y.size for e in chosen)
+    if initial != "periodic" and share < 0.7:
+        chosen = [e.head(max(int(share * len(e)), 1)) for e in chosen]
+    return Data(tuple(chosen), data.listed)

@@ -1,0 +1,253 @@
+"""The four linear prediction-error estimators, each as a sequence of solver runs.
+
+Each takes an `Estimate` that holds the user's model, which may lack values, and finishes it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import qr
+
+from lpem.errors import Infeasible
+from lpem.estimators import roles, starts
+from lpem.estimators.estimate import ROUGH, Estimate, Stage
+from lpem.estimators.solver import Solution
+from lpem.estimators.subspace import selection
+from lpem.models.chain import Chain
+from lpem.models.point import Criterion
+from lpem.signals import Array
+
+_EXACT = 1e-8  # residuals below this share of the spread of y are rounding errors
+
+
+def oe_qpem(estimate: Estimate) -> Estimate:
+    """Minimise ‖y − μ‖², then fit the noise."""
+    estimate = fit_mean(estimate)
+    return _noise_free(estimate) or _fit_noise_after_mean(estimate)
+
+
+def oe_wqpem(estimate: Estimate) -> Estimate:
+    """Minimise (y − μ)ᵀ W (y − μ), with the user's W or with Σ⁻¹ at the OE-QPEM estimate."""
+    weight = estimate.options.weight
+    if weight is not None:
+        estimate = fit_mean(estimate, role=None, tolerance=ROUGH)
+        estimate = estimate.refined(Criterion.OE_WQPEM, _mean_basis(estimate), weight)
+        return _fit_noise_after_mean(estimate)
+    estimate = fit_mean(estimate, role="first", tolerance=ROUGH**2)
+    if exact := _noise_free(estimate):
+        return exact
+    estimate = fit_noise(estimate)
+    return estimate.refined(Criterion.OE_WQPEM, _mean_basis(estimate), estimate.weight())
+
+
+def ol_qpem(estimate: Estimate) -> Estimate:
+    """Minimise ‖e‖², then fit the scale of Σ, on which e does not depend."""
+    return _fit_innovations(estimate, _ol_qpem)
+
+
+def ol_wqpem(estimate: Estimate) -> Estimate:
+    """Minimise eᵀ Λ⁻¹ e + log det Λ."""
+    return _fit_innovations(estimate, lambda start: start.refined(Criterion.OL_WQPEM))
+
+
+def fit_mean(
+    estimate: Estimate, role: str | None = "main", tolerance: float | None = None
+) -> Estimate:
+    """The best OE-QPEM fit from the candidate starts. Noise parameters may still lack values."""
+    return _best(
+        _candidates(estimate),
+        lambda start: start.refined(
+            Criterion.OE_QPEM, _mean_basis(start), role=role, tolerance=tolerance
+        ),
+    )
+
+
+def fit_noise(estimate: Estimate) -> Estimate:
+    """Fit what the mean cannot tell by OL-WQPEM, with the rest held."""
+    model = estimate.model
+    outside, colours = roles.noise_only(model), roles.process_colours(model)
+    if not (outside.any() or colours.any()):
+        return estimate
+    if white := _white_variance(estimate):
+        return white
+    if colours.any():  # the variance of e in w = H e must follow H
+        outside = outside | colours | roles.process_variances(model)
+    return _with_noise_start(estimate).refined(
+        Criterion.OL_WQPEM, selection(outside), role="noise", tolerance=_noise_tolerance(estimate)
+    )
+
+
+def _candidates(estimate: Estimate) -> list[Estimate]:
+    models = starts.candidates(estimate.model, estimate.data, estimate.initial)
+    return [estimate if m is estimate.model else replace(estimate, model=m) for m in models]
+
+
+def _best(candidates: list[Estimate], finish: Callable[[Estimate], Estimate]) -> Estimate:
+    """The lowest cost; among near ties, the earlier candidate."""
+    if len(candidates) == 1:
+        return finish(candidates[0])
+    best: Estimate | None = None
+    for index, candidate in enumerate(candidates):
+        try:
+            fitted = finish(candidate)
+        except Infeasible:
+            if best is None and index == len(candidates) - 1:
+                raise
+            continue
+        if best is None or _beats(fitted, best):
+            best = fitted
+    assert best is not None
+    return best
+
+
+def _beats(one: Estimate, other: Estimate) -> bool:
+    likelihood = bool(one.stages) and one.stages[-1][::4] == (Criterion.OL_WQPEM, "main")
+    return one.cost < other.cost - 0.1 * (1 if likelihood else other.cost) / one.data.observed
+
+
+def _mean_basis(estimate: Estimate) -> Array:
+    return selection(~(roles.noise_only(estimate.model) | roles.process_colours(estimate.model)))
+
+
+def _with_noise_start(estimate: Estimate) -> Estimate:
+    model = starts.noise_start(estimate.model, estimate.data, estimate.initial, estimate.starts)
+    return replace(estimate, model=model)
+
+
+def _noise_tolerance(estimate: Estimate) -> float | None:
+    """On a long record each pass costs more than the whole fit of the mean."""
+    return ROUGH if estimate.options.tolerance is None and estimate.data.observed > 20_000 else None
+
+
+def _fit_noise_after_mean(estimate: Estimate) -> Estimate:
+    main = estimate.main
+    estimate = fit_noise(estimate)
+    if not roles.process_colours(estimate.model).any():
+        return estimate
+    # The colour moved the variance of w, which the mean contains and must have the last word on.
+    stages = tuple(s._replace(role="first") if s is main else s for s in estimate.stages)
+    estimate = replace(estimate, stages=stages).refined(main.criterion, main.basis, main.weight)
+    outside = selection(roles.noise_only(estimate.model))
+    return estimate.refined(
+        Criterion.OL_WQPEM, outside, role="noise", tolerance=_noise_tolerance(estimate)
+    )
+
+
+def _white_variance(estimate: Estimate) -> Estimate | None:
+    """OL-WQPEM in closed form, where all it can fit is the variance of white errors."""
+    model, outside = estimate.model, roles.noise_only(estimate.model)
+    last = estimate.stages[-1]
+    if not (
+        isinstance(model, Chain)
+        and roles.has_white_errors(model)
+        and last.criterion is Criterion.OE_QPEM
+        and estimate.options.prefilter is None
+        and np.count_nonzero(outside) == 1
+    ):
+        return None
+    var, gain = model.links.v[0].terms
+    if (getattr(var, "gain", 0), getattr(var, "shift", 0), gain) != (1, 0, 1):
+        return None
+    return _set_variances(estimate, outside)
+
+
+def _set_variances(estimate: Estimate, mask: roles.Mask) -> Estimate:
+    """With the parameters in `mask` at the mean square of the residuals, and never quite zero."""
+    parameters, last = estimate.model.parameters, estimate.stages[-1].solution
+    var = estimate.cost or (np.finfo(float).eps * _spread(estimate)) ** 2
+    theta = np.where(
+        mask, np.minimum(np.maximum(var, parameters.lower), parameters.upper), estimate.theta
+    )
+    solution = Solution(theta, last.at, True, "the variance is that of the residuals", 0)
+    stage = Stage(Criterion.OL_WQPEM, None, selection(mask), solution, "noise")
+    model = roles.with_theta(estimate.model, theta)
+    return replace(estimate, model=model, stages=(*estimate.stages, stage))
+
+
+def _spread(estimate: Estimate) -> float:
+    """The least range of a channel of y, from a sample of it."""
+    y = max(estimate.data, key=len).y
+    y = y[:: len(y) // 256 | 1]
+    return float(np.fmin.reduce(np.fmax.reduce(y) - np.fmin.reduce(y)))
+
+
+def _noise_free(estimate: Estimate) -> Estimate | None:
+    """The finished estimate if a mean fit left only rounding errors, which no weight improves."""
+    limit = (_EXACT * _spread(estimate)) ** 2
+    if not estimate.cost <= limit:
+        return None
+    model, process = estimate.model, roles.process_variances(estimate.model)
+    held = roles.noise_only(model) | roles.process_colours(model)
+    theta = np.where(np.isnan(estimate.theta), 0.0, estimate.theta)
+    theta = np.clip(np.where(process, 0.0, theta), model.parameters.lower, model.parameters.upper)
+    quiet = replace(estimate, model=roles.with_theta(model, theta), stages=())
+    quiet = quiet.refined(Criterion.OE_QPEM, selection(~(held | process)))
+    if not quiet.cost <= limit:  # the data are a mean, and w is part of it
+        quiet = replace(estimate, stages=()).refined(Criterion.OE_QPEM, selection(~held))
+        quiet = replace(quiet, model=roles.with_theta(model, np.nan_to_num(quiet.theta)))
+    if not isinstance(model, Chain):
+        return fit_noise(quiet)
+    diagonal = model.parameters.lower >= 0
+    return _set_variances(quiet, roles.variances(model) & ~process & diagonal)
+
+
+def _fit_innovations(estimate: Estimate, finish: Callable[[Estimate], Estimate]) -> Estimate:
+    """`finish` from the start values if they include the noise, and else from a fit of the mean."""
+    given = not np.isnan(estimate.theta).any()
+    linear = isinstance(estimate.model, Chain) and not (
+        estimate.model.links.f or estimate.model.links.f0
+    )
+    direct: Estimate | None = None
+    if given or linear:  # a fit of the mean alone would spoil these starts, as under feedback
+        try:
+            direct = _best(_candidates(estimate), lambda start: finish(_completed(start)))
+        except Infeasible:
+            pass
+        else:
+            least = direct.theta[roles.variances(direct.model)].max(initial=0.0) or np.inf
+            if direct.solution.converged and least > (1e3 * _EXACT * _spread(estimate)) ** 2:
+                return direct
+    try:
+        mean = fit_mean(estimate, role=None, tolerance=ROUGH)
+        if exact := _noise_free(mean):
+            return exact
+        other = finish(_with_noise_start(mean))
+    except Infeasible:
+        if direct is None:
+            raise
+        return direct
+    return other if direct is None or _beats(other, direct) else direct
+
+
+def _completed(estimate: Estimate) -> Estimate:
+    return _with_noise_start(estimate) if np.isnan(estimate.theta).any() else estimate
+
+
+def _ol_qpem(estimate: Estimate) -> Estimate:
+    _, held = _scalings(estimate)
+    estimate = estimate.refined(Criterion.OL_QPEM, selection(~held))
+    if not held.any():
+        return estimate
+    return estimate.refined(Criterion.OL_WQPEM, _scalings(estimate)[0], role="noise")
+
+
+def _scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:
+    """The ways to scale noise parameters without changing e, and one parameter to hold for each."""
+    theta, model = estimate.theta, estimate.model
+    held = np.zeros(len(theta), dtype=bool)
+    rays = (
+        selection((roles.variances(model) | roles.noise_only(model)) & (theta != 0)).T * theta
+    ).T
+    if not rays.size:
+        return rays, held
+    value, _, R = estimate.objective(Criterion.OL_QPEM, basis=rays)(theta)
+    _, sizes, axes = np.linalg.svd(R)
+    null = axes[sizes <= 1e-6 * np.sqrt(value)]
+    if len(null):
+        order = qr(null, mode="r", pivoting=True)[1][: len(null)]
+        null = np.linalg.solve(null[:, order], null).round(4)
+        held = rays[:, order].any(axis=1)
+    return rays @ null.T, held

@@ -1,0 +1,128 @@
+"""How the errors of an experiment are weighted and filtered before they are added up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lpem.blocks.tf import TF
+from lpem.models.base import Model
+from lpem.models.point import Criterion, Point, Rows, Sums, Weight
+from lpem.signals import Array, Data, Experiment, as_real
+
+
+class ModelWeight:
+    """W = Σ⁻¹ of `model`, from one start state for each experiment."""
+
+    def __init__(self, model: Model, initial: str, starts: Sequence[Array] | None = None) -> None:
+        self.model, self.initial, self.starts = model, initial, starts
+        self._point: Point | None = None
+
+    def of(self, index: int) -> Weight:
+        """The weight of one experiment."""
+        if self._point is None:  # kept, since a point remembers its filter gains
+            self._point = self.model.at(self.model.theta(), self.initial)
+        states = self._point.states and self.starts is not None
+        return Weight(self._point, self.starts[index] if states and self.starts else None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelWeight, (self.model, self.initial, self.starts)
+
+
+class MatrixWeight:
+    """W = UᵀU for each experiment, with the samples stacked time by time."""
+
+    def __init__(self, matrices: Any, data: Data) -> None:
+        listed = isinstance(matrices, list | tuple) and matrices and np.ndim(matrices[0]) == 2
+        if listed and len(matrices) != len(data):
+            raise ValueError(f"weight has {len(matrices)} matrices for {len(data)} experiments")
+        matrices = matrices if listed else [matrices] * len(data)
+        self.roots = [_root(W, one) for W, one in zip(matrices, data, strict=True)]
+
+    def applied(self, index: int, columns: Array) -> Array:
+        """U `columns` (N, ny, C)."""
+        root = self.roots[index]
+        if len(root) == columns.shape[1]:
+            return root @ columns
+        return (root @ columns.reshape(len(root), -1)).reshape(columns.shape)
+
+
+class Errors:
+    """A criterion together with its weight and prefilter."""
+
+    def __init__(
+        self,
+        criterion: Criterion,
+        weight: ModelWeight | MatrixWeight | None = None,
+        prefilter: TF | None = None,
+    ) -> None:
+        self.criterion, self.weight, self.prefilter = criterion, weight, prefilter
+        #: Whether early errors depend on later samples, so that a record's head cannot stand alone.
+        self.entangled = isinstance(weight, MatrixWeight)
+
+    def sums(
+        self,
+        point: Point,
+        index: int,
+        experiment: Experiment,
+        start: Array | None = None,
+        block: int = 0,
+    ) -> Sums:
+        """`rows` added up, by the model's fused pass where that applies."""
+        if self.entangled or self.prefilter is not None:
+            return self.rows(point, index, experiment, start).sums(block)
+        weight = self.weight.of(index) if isinstance(self.weight, ModelWeight) else None
+        return point.sums(experiment, self.criterion, start, start is not None, weight, block)
+
+    def rows(
+        self, point: Point, index: int, experiment: Experiment, start: Array | None = None
+    ) -> Rows:
+        """The residuals of experiment `index`, with lanes for `start` if there is one."""
+        weight = self.weight.of(index) if isinstance(self.weight, ModelWeight) else None
+        criterion = Criterion.OE_QPEM if self.entangled else self.criterion
+        rows = point.rows(experiment, criterion, start, start is not None, weight)
+        if not self.entangled and self.prefilter is None:
+            return rows
+        both = np.dstack([rows.r, rows.J])
+        if self.prefilter is not None:
+            from scipy.signal import lfilter
+
+            both = lfilter(self.prefilter.num, self.prefilter.den, both, axis=0)
+            both[np.isnan(experiment.y)] = 0.0
+        if isinstance(self.weight, MatrixWeight):
+            both = self.weight.applied(index, both)
+        return Rows(float(np.vdot(both[..., 0], both[..., 0])), both[..., 0], both[..., 1:])
+
+
+def square_root(matrix: Array, name: str) -> Array:
+    """U with UᵀU = `matrix`, which must be symmetric and positive semidefinite."""
+    size = np.abs(matrix).max(initial=0.0)
+    if not np.isfinite(size) or np.abs(matrix - matrix.T).max(initial=0.0) > 1e-6 * size:
+        raise ValueError(f"{name} must be a finite, symmetric matrix")
+    try:
+        return np.linalg.cholesky(matrix).T
+    except np.linalg.LinAlgError:
+        values, axes = np.linalg.eigh(matrix)
+    if values[0] < -1e-10 * size:
+        raise ValueError(f"{name} has the eigenvalue {values[0]:.3g}; it must have no negative one")
+    return np.sqrt(np.maximum(values, 0.0))[:, None] * axes.T
+
+
+def _root(matrix: Any, experiment: Experiment) -> Array:
+    W, size, ny = as_real(matrix, "weight"), experiment.y.size, experiment.y.shape[1]
+    if W.shape not in ((size, size), (ny, ny)):
+        raise ValueError(
+            f"weight has shape {W.shape}; give a model, a {size} × {size} matrix for the whole "
+            f"record, or a {ny} × {ny} matrix for the channels of each sample"
+        )
+    root = square_root(W, "weight")
+    if not root.any():
+        raise ValueError("weight is zero, so every model fits equally well")
+    missing = np.isnan(experiment.y).ravel()
+    if len(W) == size and missing.any():
+        # Leave the missing errors free: for W = Σ⁻¹, that inverts Σ of the observed samples.
+        free = root[:, missing]
+        root = root - free @ np.linalg.lstsq(free, root, rcond=None)[0]
+    return root

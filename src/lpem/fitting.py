@@ -1,0 +1,232 @@
+"""`fit`: the one place that puts the steps of an estimation in order."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lpem import checks
+from lpem.blocks.param import as_number
+from lpem.errors import Infeasible
+from lpem.estimators import pem, roles
+from lpem.estimators.estimate import Estimate, Options, shortened
+from lpem.estimators.solver import MAX_ITER, SOLVERS
+from lpem.estimators.weights import ModelWeight
+from lpem.models import gauge
+from lpem.models.base import Model
+from lpem.parallel import Workers
+from lpem.progress import Progress
+from lpem.result import ConvergenceWarning, Result
+from lpem.signals import Seed, as_data, check_choice, check_count
+
+_HUGE = 400_000  # output values from which the start comes from a fit to a part of the data
+_PART = 100_000
+
+
+def _auto(estimate: Estimate) -> Estimate:
+    return METHODS["ol-wqpem"](replace(estimate, method="ol-wqpem"))
+
+
+#: Each takes an `Estimate` that holds the user's model and no stage yet, and finishes it.
+METHODS: dict[str, Callable[[Estimate], Estimate]] = {
+    "auto": _auto,
+    "oe-qpem": pem.oe_qpem,
+    "oe-wqpem": pem.oe_wqpem,
+    "ol-qpem": pem.ol_qpem,
+    "ol-wqpem": pem.ol_wqpem,
+}
+
+
+def fit(
+    model: Model,
+    u: Any,
+    y: Any,
+    *,
+    method: str = "auto",
+    initial: str | None = None,
+    solver: str = "auto",
+    max_iter: int = MAX_ITER,
+    tolerance: float | None = None,
+    weight: Any = None,
+    regularization: Any = None,
+    prefilter: Any = None,
+    rng: Seed = 0,
+    workers: int = 1,
+    executor: Any = None,
+    progress: bool | None = None,
+    **unknown: Any,
+) -> Result:
+    """Estimate the free parameters of `model`. It needs no start values and no scaling.
+
+    Parameters
+    ----------
+    u, y : array or list of arrays
+        Time is the first axis, and a list is several experiments. `u=None` is a time series, and
+        NaN in `y` is a missing sample.
+    method : {"auto", "oe-qpem", "oe-wqpem", "ol-qpem", "ol-wqpem", "one-step-ml", "cpf-saem"}
+    initial : {"estimate", "periodic", "zero"}
+        How each record starts. The default is "estimate", or "zero" for a model that decides its
+        own start.
+    solver : str
+        "auto" or "lm" for Levenberg-Marquardt; "trust-region", "gauss-newton", "newton",
+        "quasi-newton" or "steepest-descent".
+    max_iter : int
+        The limit for each solver run. Reaching it gives a `ConvergenceWarning` and the best point.
+    tolerance : float, optional
+        The expected remaining decrease at which a search ends, in noise variances.
+    weight : model or matrix, optional
+        OE-WQPEM's W, or a model whose Σ⁻¹ it is. By default Σ⁻¹ at the OE-QPEM estimate.
+    regularization : float, mapping or matrix, optional
+        Adds θᵀ R θ to the criterion, which is a sum over samples. A number applies to every
+        parameter but variances and offsets; a mapping gives one for each name.
+    prefilter : TF or (num, den), optional
+        Filters the prediction errors before they are squared.
+    rng : int or Generator
+        The draws of methods that draw.
+    workers : int
+        Threads that share the experiments.
+    executor : concurrent.futures.Executor or distributed.Client, optional
+        Shares the experiments among its workers instead.
+    progress : bool, optional
+        By default a bar appears on a terminal once the fit has run for a second.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from lpem import TF, Noise, Param, Polynomial, Wiener
+    >>> G = TF([0, 1], [1, -Param("a", 0.5)])
+    >>> model = Wiener(G, Polynomial([0, 0, 1]), w=Noise(1.0, G), v=Noise(0.1), offset=0)
+    >>> u = np.random.default_rng(0).normal(size=20_000)
+    >>> y = model.with_params(a=0.7).simulate(u, rng=0)
+    >>> round(fit(model, u, y, method="oe-wqpem").params["a"], 1)
+    0.7
+    """
+    refuse_unknown(unknown)
+    with Workers(workers, executor) as pool, Progress(progress) as bar:
+        begun = prepared(
+            model, u, y, method=method, initial=initial, solver=solver, max_iter=max_iter,
+            tolerance=tolerance, weight=weight, regularization=regularization, prefilter=prefilter,
+            rng=rng, workers=pool, progress=bar,
+        )  # fmt: skip
+        result = Result.of(finished(begun))
+    if not result.converged:
+        warnings.warn(f"the fit did not converge; it {result.message}", ConvergenceWarning, 2)
+    return result
+
+
+def refuse_unknown(options: dict[str, Any]) -> None:
+    """Raise TypeError for a name that is not an option of `fit`, and list those that are."""
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"unknown option {name!r}; choose from {', '.join(_OPTIONS)}")
+
+
+_OPTIONS = [p.name for p in inspect.signature(fit).parameters.values() if p.kind == p.KEYWORD_ONLY]
+
+
+def prepared(
+    model: Model,
+    u: Any,
+    y: Any,
+    *,
+    method: str = "auto",
+    initial: str | None = None,
+    weight: Any = None,
+    regularization: Any = None,
+    prefilter: Any = None,
+    **plain: Any,
+) -> Estimate:
+    """The checked problem, as an estimate with no stage yet."""
+    checks.check_model(model)
+    check_choice(method, "method", METHODS)
+    if y is None:
+        raise ValueError("y is None, but a fit needs the measured outputs")
+    data = as_data(u, y)
+    model = model.adapted(data)
+    if initial is None:
+        initial = "estimate" if "estimate" in model.initial_modes else "zero"
+    initial = model.check_initial(initial)
+    options = Options(
+        weight=checks.as_weight(weight, data, initial),
+        penalty=checks.as_penalty(regularization, model),
+        prefilter=checks.as_prefilter(prefilter),
+        **plain,
+    )
+    check_choice(options.solver, "solver", SOLVERS)
+    check_count(options.max_iter, "max_iter")
+    if options.tolerance is not None and not as_number(options.tolerance, "tolerance") > 0:
+        raise ValueError(f"tolerance is {options.tolerance}; it must be positive")
+    if options.rng is None:  # the same call gives the same result
+        options = replace(options, rng=0)
+    elif not isinstance(options.rng, np.random.Generator):
+        check_count(options.rng, "rng")
+    checks.check_informative(model, data, initial)
+    return Estimate(model, data, initial, _method(method, model, options), options)
+
+
+def finished(estimate: Estimate) -> Estimate:
+    """Run the method on a `prepared` problem, and put the outcome in its standard form."""
+    data, initial, options = estimate.data, estimate.initial, estimate.options
+    model, shifted, restore = estimate.model, data, None
+    if sum(e.y.size for e in data) > _HUGE:  # too large to centre in a copy, or to search from afar
+        model = _from_a_part(estimate)
+    elif options.penalty is None and not isinstance(options.weight, ModelWeight):
+        model, shifted, restore = gauge.centred(model, data, initial)
+    if model is not estimate.model or shifted is not data:
+        estimate = replace(estimate, model=model, data=shifted)
+    estimate = METHODS[estimate.method](estimate)
+    if restore is not None and shifted is not data:
+        estimate = estimate.transformed(restore, data)
+    model, pinned = gauge.normalise(estimate.model, data, initial)
+    if model is not estimate.model:
+        estimate = replace(estimate, model=model, starts=None)
+    starts = estimate.starts
+    if starts is None:
+        main = estimate.main
+        starts = estimate.objective(main.criterion, main.weight).best_starts(estimate.theta)
+    plain = replace(options, workers=_IDLE.workers, progress=_IDLE.progress)
+    return replace(estimate, starts=starts, pinned=tuple(pinned), options=plain)
+
+
+_IDLE = Options()
+
+
+def _method(method: str, model: Model, options: Options) -> str:
+    """`method`, with "auto" resolved where the model or the options leave no choice."""
+    if options.weight is not None:
+        if method not in ("auto", "oe-wqpem"):
+            raise ValueError(f'weight belongs to method="oe-wqpem", not to {method!r}')
+        return "oe-wqpem"
+    filtered = options.prefilter is not None
+    if method != "auto":
+        if filtered and method not in ("oe-qpem", "oe-wqpem", "ol-qpem"):
+            raise ValueError(
+                f"prefilter cannot go with method={method!r}, whose noise model would undo it; "
+                'use "oe-qpem", "oe-wqpem" or "ol-qpem"'
+            )
+        return method
+    if roles.has_white_errors(model) or not getattr(model, "has_covariance", True):
+        return "oe-qpem"
+    if not roles.has_process_noise(model) and (filtered or options.penalty is not None):
+        return "ol-qpem"
+    return "oe-qpem" if filtered else method
+
+
+def _from_a_part(estimate: Estimate) -> Model:
+    part = shortened(estimate.data, _PART, estimate.initial)
+    method = estimate.method if estimate.method.startswith(("oe", "ol")) else "ol-wqpem"
+    if sum(e.y.size for e in part) > _HUGE or estimate.options.weight is not None:
+        return estimate.model
+    try:
+        checks.check_informative(estimate.model, part, estimate.initial)
+    except ValueError:
+        return estimate.model
+    try:
+        return finished(replace(estimate, data=part, method=method)).model
+    except Infeasible:
+        return estimate.model

@@ -1,0 +1,199 @@
+"""What a fit returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lpem.comparison import Comparison, compare
+from lpem.estimators.estimate import Estimate
+from lpem.inference.uncertainty import Uncertainty
+from lpem.models.base import Model
+from lpem.models.point import Criterion
+from lpem.signals import Array
+from lpem.tables import Table
+
+
+class ConvergenceWarning(UserWarning):
+    """A search ended without reaching a minimum."""
+
+
+class Summary(str):
+    """The text of a report, which a notebook shows as a table."""
+
+    table: Table
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.table.html()
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """A fitted model, how its search ended, and how far it can be trusted.
+
+    Attributes
+    ----------
+    model
+        The fitted model.
+    params : dict
+        Name → estimate.
+    method : str
+        The estimator that ran.
+    converged, message, iterations
+        How the search on the method's own criterion ended.
+    cost : float
+        That criterion for each observed sample, without any penalty.
+    samples : int
+        The number of observed output values.
+    initial_states : list of arrays
+        One start state for each experiment; empty arrays unless `initial="estimate"`.
+    pinned : tuple of str
+        The conventions that fix gains and constants that the data cannot place.
+    afterwards : tuple of str
+        The parameters that the criterion does not contain, fitted afterwards by OL-WQPEM.
+    """
+
+    model: Any
+    params: dict[str, float]
+    method: str
+    converged: bool
+    message: str
+    iterations: int
+    cost: float
+    samples: int
+    initial_states: list[Array] = field(default_factory=list)
+    pinned: tuple[str, ...] = ()
+    afterwards: tuple[str, ...] = ()
+    #: The data and the stages of the fit; None in a result that was loaded or is not dynamic.
+    estimate: Estimate | None = None
+
+    @classmethod
+    def of(cls, estimate: Estimate) -> Result:
+        """The result of a finished estimate."""
+        model, solution = estimate.model, estimate.solution
+        initial = "zero" if estimate.initial == "zero" else "estimate"
+        return cls(
+            model if model.initial == initial else model.with_initial(initial),
+            model.parameters.mapping(estimate.theta),
+            estimate.method,
+            solution.converged,
+            solution.message,
+            solution.iterations,
+            estimate.cost,
+            estimate.data.observed,
+            estimate.starts or [],
+            estimate.pinned,
+            estimate.afterwards,
+            estimate,
+        )
+
+    # `uncertainty` and `residuals` are computed on first use. A result without an `estimate` has
+    # them assigned instead.
+
+    @cached_property
+    def uncertainty(self) -> Uncertainty | None:
+        """The covariance of the estimate, and what the data cannot tell."""
+        return None
+
+    @cached_property
+    def residuals(self) -> Any:
+        """The prediction errors: y − μ for the OE methods, else the innovations e.
+
+        They are shaped like `y`, with NaN where it is missing.
+        """
+        estimate = self._fitted("residuals")
+        criterion = Criterion.OE_QPEM if self.method.startswith("oe") else Criterion.OL_QPEM
+        point, errors = estimate.model.at(estimate.theta, estimate.initial), []
+        for experiment, start in zip(estimate.data, self.initial_states, strict=True):
+            r = point.rows(experiment, criterion, start if len(start) else None).r
+            errors.append(np.where(np.isnan(experiment.y), np.nan, r))
+        return estimate.data.unpack(errors)
+
+    def compare(
+        self,
+        u: Any,
+        y: Any,
+        *,
+        steps: int | None = None,
+        process_noise: bool = True,
+        estimate_on: int | None = None,
+        skip: int = 0,
+        initial: str | None = None,
+    ) -> Comparison:
+        """Score the model on a record: `.rmse`, `.fit_percent` and `.plot()`.
+
+        Parameters
+        ----------
+        steps : int, optional
+            Compare with the predictor from outputs at least this old, instead of the mean.
+        process_noise : bool
+            False for a record taken without process noise: compare with the noise-free simulation.
+        estimate_on : int, optional
+            Only this many outputs may set an unknown start state. By default all may.
+        skip : int
+            Samples at the start of each experiment that are not scored.
+        initial : {"estimate", "periodic", "zero"}, optional
+            How the record starts; by default `model.initial`.
+        """
+        if not isinstance(self.model, Model):
+            raise TypeError("compare needs a dynamic model, and this result has none")
+        return compare(
+            self.model, u, y, steps=steps, process_noise=process_noise, estimate_on=estimate_on,
+            skip=skip, initial=initial,
+        )  # fmt: skip
+
+    def summary(self) -> Summary:
+        """A table of the estimates and their standard errors, with how the search ended."""
+        table = self._table()
+        summary = Summary(table.text())
+        summary.table = table
+        return summary
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else "NOT CONVERGED"
+        values = ", ".join(f"{name}={value:.6g}" for name, value in self.params.items())
+        return f"<Result of {self.method}, {state}, cost {self.cost:.6g}: {values}>"
+
+    def _fitted(self, what: str) -> Estimate:
+        if self.estimate is None:
+            raise ValueError(f"{what} needs the data of a dynamic fit, which this result lacks")
+        return self.estimate
+
+    def _table(self) -> Table:
+        count = len(self.initial_states)
+        title = [
+            f"{type(self.model).__name__} by {self.method.upper()}, {self.samples} samples"
+            + (f" in {count} experiments" if count > 1 else ""),
+            f"cost {self.cost:.6g} after {self.iterations} iterations",
+            self.message if self.converged else f"NOT CONVERGED: {self.message}",
+        ]
+        uncertainty, bounded = self.uncertainty, self._at_bounds()
+        stderr = {} if uncertainty is None else uncertainty.stderr
+        rows = [
+            [
+                name + " *" * (name in self.afterwards),
+                f"{value:.6g}",
+                f"{stderr[name]:.2g}" if stderr else "",
+                "at a bound" if name in bounded else "",
+            ]
+            for name, value in self.params.items()
+        ]
+        notes = [f"Pinned: {pin}." for pin in self.pinned]
+        if self.afterwards:
+            notes.insert(0, "* Not in the criterion: fitted afterwards by OL-WQPEM.")
+        if uncertainty is not None and uncertainty.unidentified:
+            notes.append(f"The data cannot tell: {', '.join(uncertainty.unidentified)}.")
+        return Table(title, ["parameter", "estimate", "std. error", ""], rows, notes)
+
+    def _at_bounds(self) -> set[str]:
+        parameters = getattr(self.model, "parameters", None)
+        if parameters is None:
+            return set()
+        rows = zip(self.params.items(), parameters.lower, parameters.upper, strict=True)
+        return {name for (name, value), *ends in rows if value in ends}
