@@ -1,0 +1,109 @@
+"""Start values for the mean of a nonlinear chain. See docs/start-values.md."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lpem.blocks.nonlinear import Spline
+from lpem.blocks.param import Param
+from lpem.blocks.tf import TF
+from lpem.estimators.starts.noise import with_plain_process_noise
+from lpem.estimators.starts.shapes import Filter, is_stable, is_unknown
+from lpem.estimators.starts.sketches import Sketch
+from lpem.estimators.starts.surrogate import Surrogate
+from lpem.estimators.starts.tournament import Entrant, excerpt, tournament
+from lpem.estimators.starts.transfer import assigned, transferred
+from lpem.models import gauge
+from lpem.models.chain import Chain
+from lpem.models.point import Infeasible
+from lpem.signals import Data
+
+_SEARCH_SAMPLES = 8192
+_FINAL_SAMPLES = 2**17
+#: (iterations, entrants kept) of each round.
+_ROUNDS = ((4, 6), (6, 4), (15, 3))
+_FINAL_ROUNDS = ((5, 2), (15, 2))
+_FIELD = 12
+_RESPLITS = 3
+
+
+def chain_candidates(model: Chain, data: Data, initial: str) -> list[Chain]:
+    """Models with a value for every parameter of the mean, best first."""
+    model = _without_unstable_guesses(model)
+    links = model.links
+    blocks = [*links.f0, *links.f, *(G for row in (*links.G1, *links.G2) for G in row)]
+    if not any(is_unknown(c) for block in blocks for c in block.terms) and not any(
+        isinstance(block, Spline) and block.knots is None for block in blocks
+    ):
+        return [_finished(model, data, initial)]
+    centred, data, restore = gauge.centred(model, data, initial)
+    assert isinstance(centred, Chain)
+    with np.errstate(all="ignore"):  # a poor sketch may overflow, and then loses
+        best = restore(_searched(centred, data, initial))
+    assert isinstance(best, Chain)
+    return [best.valued({name: x for name, x in model.params.items() if x is not None})]
+
+
+def _searched(model: Chain, data: Data, initial: str) -> Chain:
+    surrogate = Surrogate(model, *excerpt(data, initial, _SEARCH_SAMPLES))
+    survivors = _survivors(surrogate)
+    part, mode = excerpt(data, initial, _FINAL_SAMPLES)
+    close = [one for one in survivors if one.cost <= 1.05 * survivors[0].cost + 30 * one.unit]
+    finalists = [_finished(transferred(surrogate, one.model, data), part, mode) for one in close]
+    if len(finalists) == 1:
+        return finalists[0]
+    return tournament((Entrant(one, part, mode) for one in finalists), _FINAL_ROUNDS)[0].model
+
+
+def _survivors(surrogate: Surrogate) -> list[Entrant]:
+    """The best fits of the surrogate that a tournament among the sketches finds."""
+
+    def entered(sketches: list[Sketch]) -> list[Entrant]:
+        chains = map(surrogate.completed, sketches)
+        return [Entrant(chain, surrogate.data, surrogate.initial) for chain in chains]
+
+    sketcher = surrogate.sketcher
+    field = tournament(entered(sketcher.sketches()[:_FIELD]), _ROUNDS)
+    # The nonlinearity sharpens the winner's poles and zeros, so sharing them out anew can pay.
+    for _ in range(_RESPLITS if sketcher.single_path else 0):
+        winner, links = field[0], field[0].model.links
+        sketches = sketcher.resplit(Filter.of(links.G1[0][0]), Filter.of(links.G2[0][0]))
+        challengers = tournament(entered(sketches[: _FIELD // 2]), _ROUNDS[:1])
+        field = tournament(field + challengers, _ROUNDS[1:])
+        if field[0].cost > winner.cost - 3 * winner.unit:
+            break
+    return field
+
+
+def _finished(model: Chain, data: Data, initial: str) -> Chain:
+    """With values for the process noise and the offset too."""
+    model = with_plain_process_noise(model, data, initial)
+    offset = model.links.offset
+    if not any(map(is_unknown, offset)):
+        return model
+    trial = assigned(model, offset, np.zeros(len(offset)))
+    try:
+        point = trial.at(trial.parameters.values, initial)
+    except Infeasible:
+        return trial
+    heads = [e.head(_SEARCH_SAMPLES) for e in data.experiments[:16]]
+    errors = np.concatenate([e.y - point.mean(e).value for e in heads])
+    seen = np.isfinite(errors)
+    mean = np.where(seen, errors, 0.0).sum(axis=0) / np.maximum(seen.sum(axis=0), 1)
+    return assigned(model, offset, mean + [float(c) for c in trial.links.offset])
+
+
+def _without_unstable_guesses(model: Chain) -> Chain:
+    """With the guesses for its filters dropped, if one of them is unstable."""
+    links = model.links
+    filters = [G for row in (*links.G1, *links.G2) for G in row]
+    unstable = [G for G in filters if _is_unstable_guess(G)]
+    if not unstable:
+        return model
+    return model.valued({c.name: None for G in filters for c in G.terms if isinstance(c, Param)})
+
+
+def _is_unstable_guess(G: TF) -> bool:
+    if not any(isinstance(c, Param) for c in G.den_terms) or any(map(is_unknown, G.den_terms)):
+        return False
+    return not is_stable(G.den)

@@ -1,0 +1,122 @@
+"""Start values for a chain's noises."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from lpem.blocks.block import Block
+from lpem.blocks.param import Param
+from lpem.estimators.objective import Objective
+from lpem.estimators.starts.approximation import stabilised
+from lpem.estimators.starts.shapes import Filter, is_unknown
+from lpem.estimators.starts.spectrum import Spectrum
+from lpem.estimators.starts.tournament import excerpt
+from lpem.estimators.starts.transfer import assigned
+from lpem.models.chain import Chain
+from lpem.models.point import Criterion, Infeasible
+from lpem.signals import Array, Data
+
+_SHARE = 0.05  # of the variance of G1 u, for process noise about which nothing is known
+_SAMPLES = 2**15
+_TRIAL_SAMPLES = 4096
+
+
+def with_plain_process_noise(model: Chain, data: Data, initial: str) -> Chain:
+    """With the unknown parts of w set so that it is white and modest beside the input."""
+    if not any(is_unknown(c) for noise in model.links.w for c in noise.terms):
+        return model
+    spread = np.concatenate([model.latent(e, initial) for e in data.experiments[:4]]).var(axis=0)
+    return _sized(model, "w", _SHARE * np.where(spread > 0, spread, 1.0))
+
+
+def chain_noise_start(
+    model: Chain, data: Data, initial: str, starts: Sequence[Array | None] | None, renew: bool
+) -> Chain:
+    """With values for the noise parameters that have none, and with `renew` for those of w too."""
+    links, p = model.links, model.parameters
+    others = [*links.f0, *links.f, *(G for row in (*links.G1, *links.G2) for G in row)]
+    of_w = _mask(model, links.w) & ~_mask(model, others) & renew
+    if not np.isnan(p.values).any() and not of_w.any():
+        return model
+    point, residuals, inputs = model.at(p.values, initial), [], []
+    for experiment, start in zip(data, starts or [None] * len(data), strict=True):
+        if sum(map(len, residuals)) < _SAMPLES:
+            part = experiment if initial == "periodic" else experiment.head(2 * _SAMPLES)
+            residuals.append(part.y - point.mean(part, start).value)
+            inputs += [model.latent(part, initial)] if links.w else []
+    with np.errstate(all="ignore"):
+        spectrum = Spectrum(model, np.vstack(residuals), np.vstack(inputs) if inputs else None)
+        held = _filled(model, spectrum)
+        if not of_w.any():
+            return held
+        forgotten = model.valued(dict.fromkeys(np.compress(of_w, p.names).tolist()))
+        return _likelier(
+            held, _filled(forgotten, spectrum), *excerpt(data, initial, _TRIAL_SAMPLES)
+        )
+
+
+def _filled(model: Chain, spectrum: Spectrum) -> Chain:
+    """With the unknown noise parameters fitted to `spectrum`."""
+    p, links = model.parameters, model.links
+    free = np.isnan(p.values)
+    if not free.any():
+        return model
+    w, v = spectrum.first_guess()
+    guess = _sized(_sized(model, "w", w), "v", v if links.w else spectrum.variance)
+    if not links.w and all(noise.white for noise in links.v):
+        return guess
+    fitted = guess.valued(p.mapping(spectrum.fitted(guess, free)))
+    if all(noise.white for noise in (*links.w, *links.v)):
+        return fitted
+    # A spectrum cannot tell a root from its mirror image, which differs only in gain.
+    for link in ("w", "v"):
+        for noise, found in zip(getattr(links, link), getattr(fitted.links, link), strict=True):
+            for H, G in zip(noise.filters, map(Filter.of, found.filters), strict=True):
+                num = G.num[0] * stabilised(G.num / G.num[0], 0.99) if G.num[0] else G.num
+                model = assigned(model, H.terms, np.append(num, stabilised(G.den, 0.995)[1:]))
+    sizes = np.isnan(model.parameters.values)
+    model = fitted.valued({name: x for name, x in model.params.items() if x is not None})
+    return model.valued(p.mapping(spectrum.fitted(model, sizes)))
+
+
+def _likelier(held: Chain, renewed: Chain, data: Data, initial: str) -> Chain:
+    """The better start for OL-WQPEM, once f has made up for the renewed w in the mean."""
+    curves = _mask(renewed, renewed.links.f) | _mask(renewed, [], renewed.links.offset)
+    costs = [math.inf, math.inf]
+    with suppress(Infeasible):
+        if curves.any():
+            basis = np.eye(len(curves))[:, curves]
+            mean = Objective(renewed, data, Criterion.OE_QPEM, initial, basis=basis)
+            theta = mean.minimise(renewed.parameters.values, max_iter=6, tolerance=0.1).theta
+            renewed = renewed.valued(renewed.parameters.mapping(theta))
+    for k, model in enumerate((held, renewed)):
+        with suppress(Infeasible):
+            costs[k] = Objective(model, data, Criterion.OL_WQPEM, initial).value(model.theta())
+    return renewed if costs[1] < costs[0] else held
+
+
+def _mask(model: Chain, blocks: Iterable[Block], terms: Iterable[object] = ()) -> Array:
+    """Which parameters occur in these blocks or terms."""
+    every = (*terms, *(c for block in blocks for c in block.terms))
+    names = {c.name for c in every if isinstance(c, Param)}
+    return np.array([name in names for name in model.parameters.names], dtype=bool)
+
+
+def _sized(model: Chain, link: str, variances: Array) -> Chain:
+    """With the unknown parts of these noises set so that they are white, of these variances."""
+    first = 0
+    for index, noise in enumerate(getattr(model.links, link)):
+        wanted = variances[first : first + noise.channels].copy()
+        first += noise.channels
+        for k, H in enumerate(noise.filters):
+            known = noise.covariance[k, k]
+            lead = math.sqrt(wanted[k] / known) if known > 0 else 1.0
+            model = assigned(model, H.terms, lead * np.eye(1, len(H.terms))[0])
+            response = Filter.of(getattr(model.links, link)[index].filters[k])(np.eye(1, 512)[0])
+            wanted[k] /= response @ response or 1.0
+        model = assigned(model, noise.var_terms, np.diag(wanted)[np.tril_indices(noise.channels)])
+    return model
