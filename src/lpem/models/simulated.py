@@ -74,8 +74,9 @@ class SimulatedModel(GeneralModel):
     @abstractmethod
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> SimulatedPoint: ...
 
-    def valued(self, values: Mapping[str, float | None]) -> Self:
-        return super().valued(values)._copy(plan=None)
+    def adapted(self, data: Data) -> Self:
+        """Without the plan of an earlier fit, which suits that fit's data and depends on its y."""
+        return super().adapted(data)._copy(plan=None)
 
     def sketch(self, seed: int = 0) -> Self:
         size = min(self.sizes[0], self.realisations or self.sizes[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -61,6 +61,10 @@ class Simulator(SimulatedModel):
 
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> SimulatorPoint:
         return SimulatorPoint(self, theta, directions)
+
+    def without_process_noise(self) -> NoReturn:
+        """Refused: the library cannot tell the noises in `fn` apart."""
+        raise ValueError("process_noise is False, but only fn knows the noise of a Simulator")
 
     def realise(
         self, experiment: Experiment, initial: str, rng: np.random.Generator | None

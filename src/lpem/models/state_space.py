@@ -177,6 +177,14 @@ class StateSpace(SimulatedModel):
         other._check_covariances()
         return other
 
+    def without_process_noise(self) -> Self:
+        """A copy with Q = P0 = 0, whose mean is the noise-free simulation."""
+        terms, zeros = (0.0, *self.terms), np.zeros_like(self.layout["Q"])
+        return self._copy(
+            terms=terms, layout={**self.layout, "Q": zeros, "P0": zeros},
+            _affine=self.parameters.affine(terms), realisations=1, band=0, plan=None,
+        )  # fmt: skip
+
     def realise(
         self, experiment: Experiment, initial: str, rng: np.random.Generator | None
     ) -> Array:
