@@ -11,6 +11,7 @@ from lpem.models.hidden import Degenerate
 from lpem.models.moments import Moments
 from lpem.models.simulator import Simulator
 from lpem.models.state_space import StateSpace
+from lpem.models.structures import Hammerstein, HammersteinWiener, Wiener, WienerHammerstein
 
 __version__ = "0.1.0"
 
@@ -19,6 +20,8 @@ __all__ = [
     "DeadZone",
     "Degenerate",
     "Function",
+    "Hammerstein",
+    "HammersteinWiener",
     "Moments",
     "Noise",
     "Param",
@@ -28,6 +31,8 @@ __all__ = [
     "Simulator",
     "Spline",
     "StateSpace",
+    "Wiener",
+    "WienerHammerstein",
     "datasets",
     "frequency_response",
     "linalg",

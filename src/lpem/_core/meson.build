@@ -1,5 +1,6 @@
 modules = [
   'cpu',
+  'poles',
   'particles',
   'callback',
   'ensemble',
@@ -9,6 +10,23 @@ modules = [
 foreach name : modules
   py.extension_module(
     name, name + '.pyx',
+    cython_args: cython_args, install: true, subdir: 'lpem/_core',
+  )
+endforeach
+
+# The chain kernels are built once for each instruction set; dispatch.py picks one at run time.
+# Their fixed-size code paths come from inlining with constant sizes, so inlining is forced.
+isas = {'baseline': []}
+if host_machine.cpu_family() == 'x86_64'
+  isas += {
+    'avx2': ['-mavx2', '-mfma'],
+    'avx512': ['-mavx2', '-mfma', '-mavx512f', '-mavx512vl', '-mavx512dq'],
+  }
+endif
+foreach isa, flags : isas
+  py.extension_module(
+    'chain_' + isa, 'chain_' + isa + '.pyx',
+    c_args: flags + ['-DCYTHON_INLINE=inline __attribute__((always_inline))'],
     cython_args: cython_args, install: true, subdir: 'lpem/_core',
   )
 endforeach

@@ -26,6 +26,8 @@ class Nonlinearity(Block, ABC):
 
     #: Whether f is analytic, so that `breaks` only mark its scale and hide no kink.
     smooth = False
+    #: The degree of the polynomials that follow f between its `breaks`.
+    degree = 7
 
     def __call__(self, x: ArrayLike) -> Any:
         return self.evaluate(as_real(x, "x"), self.known_values())
@@ -40,7 +42,7 @@ class Nonlinearity(Block, ABC):
 
     @abstractmethod
     def breaks(self, c: Array, low: float, high: float) -> Array:
-        """Ascending points between which a polynomial of degree 7 follows f from `low` to `high`.
+        """Ascending points between which a polynomial follows f, from `low` to `high`.
 
         Points outside that range do no harm.
         """
@@ -77,7 +79,7 @@ class Polynomial(Nonlinearity):
 
     def __init__(self, coefficients: Any) -> None:
         items = as_sequence(coefficients, "coefficients", MAX_DEGREE + 1)
-        super().__init__({f"c{i}": c for i, c in enumerate(items)})
+        super().__init__({f"c{i}": c for i, c in enumerate(items)}, degree=len(items) - 1)
 
     @classmethod
     def free(cls, degree: int) -> Polynomial:
@@ -154,6 +156,7 @@ class Sigmoid(Nonlinearity):
 class _Limits(Nonlinearity):
     """A function with unit slope on one side of each of two limits."""
 
+    degree = 1
     #: 1 if f moves with x between the limits, else 0.
     _inside: int
 
@@ -223,6 +226,7 @@ class Spline(Nonlinearity):
     array([ 0.5, 10. ])
     """
 
+    degree = 3
     #: None until a fit has placed them over the range of the block's input.
     knots: Array | None
     #: Whether the knots were left to the fit, which may then move them along with their input.

@@ -139,6 +139,12 @@ class Point(ABC):
     def covariance(self, experiment: Experiment) -> Array:
         """Dense Σ, samples stacked time by time."""
 
+    def one_step(self, experiment: Experiment) -> tuple[Array, Array]:
+        """e (N, ny) and the blocks of Λ, from the equilibrium. A missing y counts as μ."""
+        residual = experiment.y - self.mean(experiment).value
+        predicted, var = self.predict(experiment, residual[..., None])
+        return np.nan_to_num(residual) - predicted[..., 0], var
+
     def whiten(self, experiment: Experiment, columns: Array, start: Array | None = None) -> Array:
         """Λ^(-1/2) L⁻¹ `columns` (N, ny, C), zero where y is missing."""
         seen = ~np.isnan(experiment.y)

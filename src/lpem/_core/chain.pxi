@@ -1,0 +1,11 @@
+# The kernels of the block models, compiled once for each instruction set.
+
+include "vector.pxi"
+include "filter.pxi"
+include "table.pxi"
+include "hermite.pxi"
+include "flow.pxi"
+include "source.pxi"
+include "system.pxi"
+include "kalman.pxi"
+include "sweep.pxi"

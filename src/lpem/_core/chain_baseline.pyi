@@ -1,0 +1,51 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lpem.signals import Array
+
+class PivotError(Exception): ...
+
+class Table:
+    def __init__(self, edges: Array, coefficients: Array) -> None: ...
+    def __call__(self, m: Array) -> Array: ...
+
+class Flow:
+    lanes: int
+    def __init__(
+        self,
+        layout: Any,
+        jets: Array,
+        curves: Any,
+        u: Array,
+        initial: str,
+        start: Array | None,
+        by_state: bool,
+        lead_in: int,
+    ) -> None: ...
+    def state(self, time: int) -> Array: ...
+    def signals(self, latent: bool = False) -> Array: ...
+
+class Sweep:
+    def __init__(self, flow: Flow | None, columns: Array | None, y: Array, noise: Any) -> None: ...
+    def sums(
+        self, criterion: int, block: int, memory: int
+    ) -> tuple[float, Array, Array | None]: ...
+    def errors(
+        self, sequential: bool, blocks: bool = False, predictions: bool = False
+    ) -> tuple[Array, Array]: ...
+    def ahead(self, steps: int) -> Array: ...
+    def covariance(self) -> Array: ...
+
+def hermite(
+    m: Array,
+    sigma: Array,
+    windows: NDArray[np.intp],
+    nodes: Array,
+    weights: Array,
+    samples: Array,
+    orders: int,
+    squares: bool,
+) -> Array: ...
+def noise_variances(description: Any, jets: Array) -> Array: ...

@@ -1,0 +1,286 @@
+# The mean of one experiment, a chunk at a time: μ = G2 f̄(G1 f0(u), s) + offset, on jets.
+#
+# Signals are stored [time][channel][jet], and f's output [time][channel][column][jet].
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+
+cdef enum:
+    CHUNK = 256            # a few signals of this length stay in the first-level cache
+    CALLBACK_CHUNK = 4096  # amortises a call into Python
+    WORK_PER_CHECK = 100000000  # operations between two looks for Ctrl-C
+
+
+cdef inline int interruptible(double* done, double work) except -1 nogil:
+    done[0] += work
+    if done[0] > WORK_PER_CHECK:
+        done[0] = 0
+        with gil:
+            PyErr_CheckSignals()
+    return 0
+
+
+@cython.final
+cdef class Stage:
+    """One nonlinearity within a run, with the variance of the noise that enters it."""
+
+    cdef Stage following
+    cdef Table table, transient  # for the stationary variance, and for each one on the way there
+    cdef object callback
+    cdef double* polynomial
+    cdef int stride, lanes, columns
+    # A noise that starts at rest has the variance s = var·Σh², h being H's impulse response.
+    cdef bint rising
+    cdef Py_ssize_t onset, settled
+    cdef Filter shaping
+    cdef double* var
+    cdef double* total
+    cdef double* impulse
+    cdef double* variances
+
+    cdef int apply(
+        self, Py_ssize_t clock, int active, const double* m, Py_ssize_t m_step,
+        double* out, Py_ssize_t out_step, int count,
+    ) except -1 nogil:
+        cdef int t, early = 0, s = self.stride
+        if self.rising and clock < self.settled:
+            early = <int>min(count, self.settled - clock)
+            self.rise(clock, early)
+            if self.polynomial == NULL:
+                self.call(m, m_step, self.variances, out, out_step, early)
+            else:
+                for t in range(early):
+                    self.transient.expand(self.polynomial, self.variances + t * s, s)
+                    self.transient.apply(s, active, m + t * m_step, 0, out + t * out_step, 0, 1)
+            m, out, count = m + early * m_step, out + early * out_step, count - early
+        if count and self.table is None:
+            self.call(m, m_step, NULL, out, out_step, count)
+        elif count:
+            self.table.apply(s, active, m, m_step, out, out_step, count)
+        return 0
+
+    cdef void rise(self, Py_ssize_t clock, int count) noexcept nogil:
+        cdef int t, s = self.stride
+        for t in range(count):
+            self.impulse[t * s] = clock + t == self.onset
+        run_filter(&self.shaping, s, self.impulse, s, self.variances, s, count, False)
+        for t in range(count):
+            add_product(self.total, 1, self.variances + t * s, self.variances + t * s, s)
+            memset(self.variances + t * s, 0, s * sizeof(double))
+            add_product(self.variances + t * s, 1, self.var, self.total, s)
+
+    cdef int call(
+        self, const double* m, Py_ssize_t m_step, const double* variances,
+        double* out, Py_ssize_t out_step, int count,
+    ) except -1 with gil:
+        cdef int t, k, s = self.stride
+        cdef const double[:, :, ::1] result = self.callback(
+            export(m, count, m_step, self.lanes),
+            None if variances == NULL else export(variances, count, s, self.lanes),
+        )
+        for t in range(count):
+            for k in range(self.columns):
+                memcpy(out + t * out_step + k * s, &result[t, k, 0], (1 + self.lanes) * 8)
+        return 0
+
+
+@cython.final
+cdef class Flow:
+    """The signals of a chain for the input u. See `lpem.models.layout` for the arguments."""
+
+    cdef Arena arena
+    cdef object layout
+    cdef const double[:, ::1] u
+    cdef readonly int lanes
+    cdef int stride, active, own_lanes, chunk, columns
+    cdef int nu, nx, ny, first_filters, filters, states
+    cdef Py_ssize_t clock, samples
+    cdef bint periodic, at_rest, resting
+    cdef double work, done
+    cdef Stage f0, f
+    cdef Filter* bank
+    cdef double* jets
+    cdef double* offset
+    cdef double* raw
+    cdef double* shaped
+    cdef double* m
+    cdef double* g
+    cdef double* mu
+    cdef double* scratch
+
+    def __init__(
+        self, layout, const double[:, ::1] jets, curves, const double[:, ::1] u, str initial,
+        const double[:, ::1] start, bint by_state, Py_ssize_t lead_in,
+    ):
+        cdef int i, row, order, s, state = 0
+        self.arena, self.layout, self.u, self.samples = Arena(), layout, u, u.shape[0]
+        self.nu, self.nx, self.ny, self.states = layout.sizes
+        self.own_lanes = jets.shape[1] - 1
+        self.lanes = self.own_lanes + by_state * self.states
+        s = self.stride = self.active = jet_stride(self.lanes)
+        self.periodic, self.at_rest = initial == "periodic", initial == "zero"
+        self.resting = initial == "estimate" and start is None
+        self.clock = -lead_in
+        f0, f, self.columns, calls_back = curves
+        self.chunk = min(CALLBACK_CHUNK if calls_back else CHUNK, max(self.samples, lead_in, 16))
+        self.jets = self.arena.take_jets(jets, s)
+        self.offset = self.jets + <int>layout.offset * s
+        self.first_filters = len(layout.G1)
+        self.filters = self.first_filters + len(layout.G2)
+        self.bank = <Filter*>self.arena.take(self.filters * sizeof(Filter) // 8 + 1)
+        for i, (row, order, source, target) in enumerate(layout.G1 + layout.G2):
+            self.make(self.bank + i, row, order)
+            self.bank[i].source, self.bank[i].target = source, target
+            if start is not None and order:
+                self.bank[i].z = self.arena.take_jets(start[state : state + order], s)
+            if by_state and not self.resting:
+                self.seed(self.bank + i, state)
+            state += order
+        self.f0, self.f = self.stages(f0, 1), self.stages(f, self.columns)
+        self.raw = self.shaped = self.signal(self.nu)
+        if self.f0 is not None:
+            self.shaped = self.signal(self.nu)
+        self.m = self.signal(self.nx) if self.first_filters else self.shaped
+        self.g = self.signal(self.nx * self.columns) if self.f is not None else self.m
+        self.mu, self.scratch = self.signal(self.ny), self.arena.take(s)
+        self.work = s * (20.0 + 4 * self.states + 8 * self.nx * self.columns + s)
+
+    cdef double* signal(self, int channels) except NULL:
+        return self.arena.take(<size_t>self.chunk * channels * self.stride)
+
+    cdef int make(self, Filter* f, int row, int order) except -1:
+        cdef double* b = self.jets + row * self.stride
+        return make_filter(
+            f, self.arena, b, b + (order + 1) * self.stride, order, self.stride, self.chunk
+        )
+
+    cdef void seed(self, Filter* f, int state) noexcept nogil:
+        """Give each entry of a filter's state its own lane."""
+        cdef int i
+        for i in range(f.order):
+            f.z[i * self.stride + 1 + self.own_lanes + state + i] = 1
+
+    cdef Stage stages(self, curves, int columns):
+        cdef Stage stage = None, following
+        cdef int s = self.stride
+        for curve in reversed(curves):
+            following, stage = stage, Stage()
+            stage.following, stage.columns = following, columns
+            stage.stride, stage.lanes = s, self.lanes
+            row, degree, variance, stage.table, stage.callback, rise = curve
+            if degree >= 0:
+                stage.polynomial = self.jets + <int>row * s
+                stage.table, stage.transient = Table.__new__(Table), Table.__new__(Table)
+                stage.table.allocate(1, columns, degree, self.lanes)
+                stage.table.expand(stage.polynomial, self.jets + <int>variance * s, s)
+            if rise is not None:
+                row, order, var, stage.onset, stage.settled = rise
+                stage.rising, stage.var = True, self.jets + <int>var * s
+                self.make(&stage.shaping, row, order)
+                stage.total = self.arena.take(s)
+                stage.impulse, stage.variances = self.signal(1), self.signal(1)
+                if degree >= 0:
+                    stage.transient.allocate(1, columns, degree, self.lanes)
+        return stage
+
+    cdef int advance(self, int count) except -1 nogil:
+        """Compute the next `count` samples. Before and after the record, u repeats."""
+        cdef Py_ssize_t s = self.stride, at = self.clock % self.samples
+        cdef int t, i, j, run, nu = self.nu, ny = self.ny
+        at += self.samples if at < 0 else 0
+        t = 0
+        while t < count and nu:
+            run = <int>min(count - t, self.samples - at)
+            for i in range(run * nu):
+                self.raw[(t * nu + i) * s] = (&self.u[at, 0])[i]
+            t, at = t + run, 0
+        if self.f0 is not None:
+            through(self.f0, self, self.raw, self.shaped, nu, count)
+        self.mix(0, self.first_filters, self.shaped, nu, 1, self.m, self.nx, count)
+        if self.f is not None:
+            through(self.f, self, self.m, self.g, self.nx, count)
+        cdef int columns = 1 if self.f is None else self.columns
+        cdef const double* base = self.g
+        if self.filters > self.first_filters:
+            self.mix(self.first_filters, self.filters, base, self.nx, columns, self.mu, ny, count)
+            base, columns = self.mu, 1
+        elif self.nx == 0:
+            base, columns = self.scratch, 0  # a time series: zeros
+        for i in range(ny):
+            if s == 1:
+                for t in range(count):
+                    self.mu[t * ny + i] = base[(t * ny + i) * columns] + self.offset[i]
+            for j in range(self.active // WIDTH):
+                for t in range(count):
+                    (<vec*>(self.mu + (t * ny + i) * s))[j] = (
+                        (<vec*>(base + (t * ny + i) * columns * s))[j]
+                        + (<vec*>(self.offset + i * s))[j]
+                    )
+        self.clock += count
+        self.resting = False
+        return interruptible(&self.done, self.work * count)
+
+    cdef void mix(
+        self, int begin, int end, const double* x, int inputs, int columns,
+        double* y, int outputs, int count,
+    ) noexcept nogil:
+        """Run the filters of one linear block, which are listed output by output."""
+        cdef Py_ssize_t s = self.stride
+        cdef int i, state = 0
+        cdef Filter* f
+        for i in range(end):
+            f = self.bank + i
+            if i >= begin:
+                if self.resting:
+                    equilibrate(f, x + f.source * columns * s, self.scratch)
+                    if self.lanes > self.own_lanes:
+                        self.seed(f, state)
+                run_filter(
+                    f, self.active, x + f.source * columns * s, inputs * columns * s,
+                    y + f.target * s, outputs * s, count, f.source > 0,
+                )
+            state += f.order
+
+    cdef int run_to(self, Py_ssize_t end) except -1 nogil:
+        while self.clock < end:
+            self.advance(<int>min(self.chunk, end - self.clock))
+        return 0
+
+    def state(self, Py_ssize_t time):
+        """The filters' states at `time`, as jets. At 0, it is the start that was assumed."""
+        cdef double* kept = self.arena.take(self.states * self.stride)
+        cdef int i, row = 0
+        cdef bint equilibrium = self.resting and time == 0
+        with nogil:
+            self.run_to(1 if equilibrium else time)  # one step leaves an equilibrium as it is
+        for i in range(self.filters):
+            memcpy(kept + row * self.stride, self.bank[i].z, self.bank[i].order * self.stride * 8)
+            row += self.bank[i].order
+        return export(kept, self.states, self.stride, self.lanes)
+
+    def signals(self, bint latent=False):
+        """μ, or with `latent` the input of f, as jets (N, channels, 1 + lanes)."""
+        cdef int count, channels = self.nx if latent else self.ny
+        result = np.empty((self.samples, channels, 1 + self.lanes))
+        cdef double[:, :, ::1] out = result
+        with nogil:
+            self.run_to(0)
+            while self.clock < self.samples and channels:
+                count = <int>min(self.chunk, self.samples - self.clock)
+                self.advance(count)
+                unpad(
+                    self.m if latent else self.mu, count * channels, self.stride, self.lanes,
+                    &out[self.clock - count, 0, 0],
+                )
+        return result
+
+
+cdef int through(
+    Stage stage, Flow flow, const double* x, double* y, int channels, int count
+) except -1 nogil:
+    """Pass each channel of x through its stage."""
+    cdef Py_ssize_t s = flow.stride, width = stage.columns * s
+    stage.apply(flow.clock, flow.active, x, channels * s, y, channels * width, count)
+    if stage.following is not None:
+        through(stage.following, flow, x + s, y + width, channels, count)
+    return 0

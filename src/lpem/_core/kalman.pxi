@@ -1,0 +1,294 @@
+# The Kalman filter of a System. Its innovations and their variances are e and Λ of Σ = L Λ Lᵀ.
+#
+# One step is a congruence, Z = M P Mᵀ + Q, the joint covariance of [y; x'], and one LDLᵀ pivot for
+# each observed channel. What is left of Z is the next P.
+#
+# Covariances are `number`s and the filtered signals are `column`s. (dual, dual) gives the exact
+# derivatives of e and λ; (double, vector) whitens several signals with fixed gains.
+
+ctypedef fused column:
+    double
+    vec
+
+cdef enum:
+    SMALL = 4  # up to this many states, one output and no band: dense code of fixed size
+
+
+cdef struct Kalman:
+    System system
+    Group group
+    int signals       # how many `column`s are filtered
+    double* x         # [signal][r]
+    double* next      # rows
+    double* W
+    double* Z
+    double* gains     # [channel][rows], with the pivot λ on the diagonal
+    double* prior     # [channel][channel]: the block of Λ
+    # A system without w has constant gains once P has converged.
+    Py_ssize_t calm, steady_at
+    # Extra states that are propagated but never corrected: [r][passive], and M times them.
+    int passive
+    double* kept
+    double* moved
+
+
+cdef struct Chunk:
+    int count
+    bint sequential
+    bint predictions      # whether `e` receives the predictions in place of the errors
+    const double* g       # jets, `g_step` apart in time
+    Py_ssize_t g_step
+    int g_stride
+    const char* seen      # [time][channel]
+    const double* residual
+    double* e
+    int stride            # of `residual` and `e`; the jets in `var` are `g_stride` long
+    double* var
+    double* blocks        # [time][channel][channel], or NULL
+
+
+cdef inline column times(number a, column x) noexcept nogil:
+    if number is double:
+        return a * x
+    elif column is double:
+        return 0  # never called: derivatives of the gains need lanes in the signal
+    else:
+        return mul[vec](a, x)
+
+
+cdef inline void product(
+    System* s, number* source, int step, int width, bint second, number* out
+) noexcept nogil:
+    """The first product, out = (M·source)ᵀ, or the lower triangle of out = M·source + Q."""
+    cdef int i, j, k, e, ld = s.ld, block = WIDTH if number is double else 4
+    cdef number* M = <number*>s.M
+    cdef number* Q = <number*>s.Q
+    cdef number* row
+    cdef vec total[4]
+    for i in range(s.rows):
+        j = 0
+        while j < (i + 1 if second else width):
+            for k in range(1 if number is double else 4):
+                total[k] = (<vec*>(Q + i * ld + j))[k] if second else ZERO
+            for e in range(s.starts[i], s.starts[i + 1]):
+                row = source + s.used[e] * step + j
+                if number is double:
+                    total[0] += M[i * ld + s.used[e]] * (<vec*>row)[0]
+                else:
+                    for k in range(4):
+                        total[k] += mul[vec](M[i * ld + s.used[e]], row[k])
+            for k in range(block):
+                if second:
+                    out[i * ld + j + k] = (<number*>total)[k]
+                else:
+                    out[(j + k) * ld + i] = (<number*>total)[k]
+            j += block
+
+
+cdef inline void congruence(System* s, int n, number* P, number* W, number* Z) noexcept nogil:
+    """Z = M P Mᵀ + Q, lower triangle. n ≥ 0 is a small size, with Z and P packed n + 1 wide."""
+    cdef int i, j, k
+    cdef number total
+    cdef number* M = <number*>s.M
+    if n < 0:
+        product(s, P, s.ld, s.r, False, W)
+        product(s, W, s.ld, s.rows, True, Z)
+        return
+    for i in range(n + 1):
+        for j in range(n):
+            total = mul(M[i * s.ld], P[j])
+            for k in range(1, n):
+                total += mul(M[i * s.ld + k], P[k * (n + 1) + j])
+            W[j] = total
+        for j in range(i + 1):
+            total = (<number*>s.Q)[i * s.ld + j]
+            for k in range(n):
+                total += mul(M[j * s.ld + k], W[k])
+            Z[i * (n + 1) + j] = total
+
+
+cdef inline bint absorb(
+    number* Z, int rows, int ld, int channel, double prior, number* gains
+) noexcept nogil:
+    """Condition Z on one channel: Z −= k λ kᵀ. False if the pivot is not positive."""
+    cdef int i, j
+    cdef number pivot = Z[channel * ld + channel]
+    if not value(pivot) > 1e-14 * fabs(prior):
+        return False
+    pivot = reciprocal(pivot)
+    for i in range(channel + 1, rows):
+        Z[channel * ld + i] = Z[i * ld + channel]
+        gains[i] = mul(pivot, Z[channel * ld + i])
+        for j in range(channel + 1, i + 1):
+            Z[i * ld + j] -= mul(gains[i], Z[channel * ld + j])
+    return True
+
+
+cdef inline void correct(
+    Kalman* kf, int n, Chunk* c, int t, int signal, number* gains, column* x, column* next,
+    column unit,
+) noexcept nogil:
+    """e = residual − prediction, and x ← M x + k e."""
+    cdef System* s = &kf.system
+    cdef int i, j, e, ny = s.ny if n < 0 else 1, rows = s.rows if n < 0 else n + 1
+    cdef Py_ssize_t at
+    cdef column total, error
+    cdef number* M = <number*>s.M
+    for i in range(rows):
+        total = 0.0 * unit
+        if n < 0:
+            for e in range(s.starts[i], s.starts[i + 1]):
+                total += times(M[i * s.ld + s.used[e]], x[s.used[e]])
+        for j in range(n):
+            total += times(M[i * s.ld + j], x[j])
+        next[i] = total
+    for j in range(1 if c.sequential or ny == 1 else 0, 2):
+        for i in range(ny):
+            at = (<Py_ssize_t>t * ny + i) * c.stride
+            if number is double:
+                error = (<column*>(c.residual + at))[signal] - next[i]
+            else:
+                error = gather(c.residual + at, &kf.group, unit) - next[i]
+            if j == 0 or c.sequential or ny == 1:
+                if number is double:
+                    (<column*>(c.e + at))[signal] = next[i] if c.predictions else error
+                else:
+                    scatter(c.e + at, &kf.group, error)
+            if j and c.seen[t * ny + i]:
+                for e in range(i + 1, rows):
+                    next[e] += times(gains[i * rows + e], error)
+    for i in range(rows - ny):
+        x[i] = next[ny + i]
+
+
+cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noexcept nogil:
+    """Filter a chunk. Returns how many samples had a positive definite Λ."""
+    cdef System* s = &kf.system
+    cdef int t, i, j
+    cdef int ny = s.ny if n < 0 else 1, r = s.r if n < 0 else n, rows = ny + r
+    cdef int ld = s.ld if n < 0 else n + 1
+    cdef bint complete, moving
+    cdef number entry
+    # With a fixed size, the state of the recursion stays in registers.
+    cdef number small_P[SMALL * (SMALL + 1)]
+    cdef number small_Z[(SMALL + 1) * (SMALL + 1)]
+    cdef number small_W[SMALL]
+    cdef number small_gains[SMALL + 1]
+    cdef column small_next[SMALL + 1]
+    cdef number* P = <number*>s.P if n < 0 else &small_P[0]
+    cdef number* Z = <number*>kf.Z if n < 0 else &small_Z[0]
+    cdef number* gains = <number*>kf.gains if n < 0 else &small_gains[0]
+    cdef number* prior = <number*>kf.prior
+    for i in range(n + 1):
+        gains[i] = (<number*>kf.gains)[i]
+        for j in range(n if i < n else 0):
+            P[i * ld + j] = (<number*>s.P)[i * s.ld + j]
+    for t in range(c.count):
+        complete = s.clock > s.settled
+        for i in range(ny):
+            complete &= c.seen[t * ny + i]
+        vary(s, c.g + t * c.g_step, c.g_stride, &kf.group, one)
+        if not complete:
+            kf.calm, kf.steady_at = 0, -1
+        kf.calm += 1
+        if kf.steady_at < 0 or kf.calm < kf.steady_at:
+            congruence(s, n, P, <number*>kf.W if n < 0 else &small_W[0], Z)
+            for i in range(ny):
+                for j in range(i + 1):
+                    prior[i * ny + j] = prior[j * ny + i] = Z[i * ld + j]
+            for i in range(ny):
+                gains[i * rows + i] = Z[i * ld + i]
+                if c.seen[t * ny + i]:
+                    if not absorb(Z, rows, ld, i, value(prior[i * ny + i]), gains + i * rows):
+                        return t
+            if s.nx == 0 and kf.steady_at < 0:
+                moving = not complete
+                for i in range(ny, rows):
+                    entry = Z[i * ld + i]
+                    moving |= fabs(value(entry - P[(i - ny) * (ld + 1)])) > 1e-15 * (
+                        value(entry) + value((<number*>s.Q)[i * (s.ld + 1)])
+                    )
+                if not moving:  # the derivatives trail the values a little
+                    kf.steady_at = kf.calm + kf.calm // 2 + r + 2
+            for i in range(r):
+                for j in range(i + 1):
+                    P[i * ld + j] = P[j * ld + i] = Z[(ny + i) * ld + ny + j]
+        for i in range(ny):
+            entry = gains[i * rows + i] if c.sequential else prior[i * ny + i]
+            scatter(c.var + (t * ny + i) * c.g_stride, &kf.group, entry)
+        if c.blocks != NULL:
+            for i in range(ny * ny):
+                c.blocks[t * ny * ny + i] = value(prior[i])
+        for i in range(kf.signals):
+            correct(
+                kf, n, c, t, i, gains, <column*>kf.x + i * r,
+                <column*>kf.next if n < 0 else &small_next[0], unit,
+            )
+    for i in range(n + 1):
+        (<number*>kf.gains)[i] = gains[i]
+        for j in range(n if i < n else 0):
+            (<number*>s.P)[i * s.ld + j] = P[i * ld + j]
+    return c.count
+
+
+cdef inline int sized_steps(Kalman* kf, Chunk* c, number one, column unit) noexcept nogil:
+    cdef int r = kf.system.r, done
+    if kf.system.ny > 1 or r > SMALL or kf.passive:
+        done = steps(kf, -1, c, one, unit)
+    elif r == 0:
+        done = steps(kf, 0, c, one, unit)
+    elif r == 1:
+        done = steps(kf, 1, c, one, unit)
+    elif r == 2:
+        done = steps(kf, 2, c, one, unit)
+    elif r == 3:
+        done = steps(kf, 3, c, one, unit)
+    else:
+        done = steps(kf, 4, c, one, unit)
+    flush(kf.x, kf.signals * r * sizeof(column) // sizeof(double))
+    if kf.system.nx == 0:
+        flush(kf.system.P, r * kf.system.ld * sizeof(number) // sizeof(double))
+    return done
+
+
+cdef int filter_chunk(Kalman* kf, Chunk* c) noexcept nogil:
+    cdef double one = 1
+    cdef vec unit = ONE
+    if c.g_stride > 1:
+        return sized_steps(kf, c, unit, unit)
+    if c.stride > 1:
+        return sized_steps(kf, c, one, unit)
+    return sized_steps(kf, c, one, one)
+
+
+cdef void move_passive(Kalman* kf, int count) noexcept nogil:
+    """moved = M · kept for the first `count` passive states, whose next states are then kept."""
+    cdef System* s = &kf.system
+    cdef int i, e, j
+    cdef double entry
+    cdef double* row
+    cdef const double* source
+    for i in range(s.rows):
+        row = kf.moved + <Py_ssize_t>i * kf.passive
+        memset(row, 0, count * sizeof(double))
+        for e in range(s.starts[i], s.starts[i + 1]):
+            entry, source = s.M[i * s.ld + s.used[e]], kf.kept + <Py_ssize_t>s.used[e] * kf.passive
+            for j in range(count):
+                row[j] += entry * source[j]
+        flush(row, count)
+    for i in range(s.r):
+        memcpy(
+            kf.kept + <Py_ssize_t>i * kf.passive, kf.moved + <Py_ssize_t>(s.ny + i) * kf.passive,
+            count * sizeof(double),
+        )
+
+
+cdef int make_kalman(Kalman* kf, Arena arena, int width, int stride) except -1:
+    """Allocate for a built system, with `width` doubles in a number and signals `stride` long."""
+    cdef System* s = &kf.system
+    kf.signals = 1 if width > 1 or stride == 1 else stride // WIDTH
+    kf.x, kf.next = arena.take(s.r * max(width, stride)), arena.take(s.rows * WIDTH)
+    kf.W, kf.Z = arena.take(s.ld * s.ld * width), arena.take(s.rows * s.ld * width)
+    kf.gains, kf.prior = arena.take(s.ny * s.rows * width), arena.take(s.ny * s.ny * width)
+    kf.steady_at = -1
+    return 0

@@ -1,0 +1,3 @@
+from lpem.signals import Array
+
+def settling_time(a: Array) -> int: ...

@@ -1,0 +1,191 @@
+"""The one model behind all block structures: y = G2 f(G1 f0(u) + w) + v + offset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lpem.blocks.block import Block, no_value
+from lpem.blocks.nonlinear import Polynomial, Spline
+from lpem.blocks.param import Coefficient, Param, Parameters, named, valued
+from lpem.models import chain_simulation
+from lpem.models.base import Model
+from lpem.models.chain_form import form_for
+from lpem.models.chain_point import ChainPoint
+from lpem.models.form import Form
+from lpem.models.layout import Layout, Links
+from lpem.signals import Array, Data, Experiment
+
+__all__ = ["Chain", "Links"]
+
+
+class Chain(Model):
+    """Linear blocks and static nonlinearities in a row, with noise before f and at the output.
+
+    `roles` maps a field of `links` to the name that users know it by, where that is another.
+    """
+
+    links: Links
+    roles: dict[str, str]
+    #: Every coefficient, in the order of the signal.
+    terms: tuple[Coefficient, ...]
+    #: The form of Σ, once `frozen` has fixed it.
+    form: Form | None = None
+
+    def __init__(self, links: Links, roles: Mapping[str, str]) -> None:
+        vars(self)["roles"] = {name: roles.get(name, name) for name in Links._fields}
+        self._link(links)
+
+    def _link(self, links: Links) -> None:
+        """Name the coefficients that were left out, and collect the parameters."""
+        links = links._replace(
+            **{name: _named(getattr(links, name), role) for name, role in self.roles.items()}
+        )
+        ny = len(links.offset)
+        nu = len(links.G1[0]) if links.G1 else len(links.G2[0]) if links.G2 else 0
+        vars(self).update(nu=nu, ny=ny, form=None)
+        for cached in ("layout", "noise_only"):
+            vars(self).pop(cached, None)
+        self._collect(links)
+
+    def _collect(self, links: Links) -> None:
+        terms = (*(c for block in links.blocks() for c in block.terms), *links.offset)
+        parameters = Parameters(terms)
+        for noise in links.w + links.v:  # a variance is never negative
+            for i in range(noise.channels):
+                p = noise.var_terms[i * (i + 3) // 2]
+                if isinstance(p, Param) and p.gain:
+                    j, zero = parameters.index[p.name], 0.0 - p.shift / p.gain
+                    if p.gain > 0:
+                        parameters.lower[j] = max(parameters.lower[j], zero)
+                    else:
+                        parameters.upper[j] = min(parameters.upper[j], zero)
+        vars(self).update(links=links, terms=terms, parameters=parameters)
+
+    def with_links(self, **changes: Any) -> Self:
+        """A copy with other links."""
+        other = self._copy()
+        other._link(self.links._replace(**changes))
+        return other
+
+    def valued(self, values: Mapping[str, float | None]) -> Self:
+        def change(item: Any) -> Any:
+            return item.valued(values) if isinstance(item, Block) else valued(item, values)
+
+        other = self._copy(layout=self.layout)
+        other._collect(Links._make(_each(link, change) for link in self.links))
+        return other
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.links, self.parameters)
+
+    @cached_property
+    def noise_only(self) -> NDArray[np.bool_]:
+        """For each parameter, whether μ is free of it."""
+        links = self.links._replace(v=())
+        if all(isinstance(f, Polynomial) and f.degree < 2 for f in links.f):
+            links = links._replace(w=())
+        return ~self._within(links)
+
+    def _within(self, links: Links) -> NDArray[np.bool_]:
+        terms = (*(c for block in links.blocks() for c in block.terms), *links.offset)
+        names = {c.name for c in terms if isinstance(c, Param)}
+        return np.array([name in names for name in self.parameters.names], dtype=bool)
+
+    def at(self, theta: Array, initial: str, directions: Array | None = None) -> ChainPoint:
+        return ChainPoint(self, theta, initial, directions)
+
+    def theta(self, optional: NDArray[np.bool_] | None = None) -> Array:
+        """The current values. An unknown offset counts as 0, and `optional` ones may be NaN."""
+        theta = self.parameters.values
+        if np.isnan(theta).any():
+            theta = theta.copy()
+            for p in self.links.offset:
+                if isinstance(p, Param) and p.automatic and p.value is None:
+                    theta[self.parameters.index[p.name]] = 0.0
+            unknown = np.isnan(theta) if optional is None else np.isnan(theta) & ~optional
+            if unknown.any():
+                raise no_value(np.compress(unknown, self.parameters.names))
+        return theta
+
+    def point(self, data: Data, initial: str | None = None) -> ChainPoint:
+        model = self.adapted(data)
+        model = model if model.form is None else model._copy(form=None)
+        point = model.at(model.theta(model.noise_only), self.check_initial(initial))
+        point.data = data
+        return point
+
+    def frozen(self, theta: Array, data: Data, initial: str) -> Self:
+        needed, held = form_for(self.at(theta, initial), data, search=True), self.form
+        if held is not None and (held is needed or _covers(held, needed)):
+            return self
+        return self._copy(form=needed)
+
+    def latent(self, experiment: Experiment, initial: str) -> Array:
+        """G1 f0(u): the mean of what enters f, shape (N, nx). It needs no later block's values."""
+        identity = (Polynomial([0, 1]),) * len(self.links.G1)
+        front = self.with_links(w=(), f=identity, G2=(), v=(), offset=(0.0,) * len(identity))
+        return front.at(front.theta(), initial).mean(experiment).value
+
+    def realise(
+        self, experiment: Experiment, initial: str, rng: np.random.Generator | None
+    ) -> Array:
+        quiet = self.with_links(w=(), v=())
+        (self if rng is not None else quiet).theta()
+        for f in self.links.f0 + self.links.f:
+            if isinstance(f, Spline):
+                f(0.0)  # refuses one without knots
+        return chain_simulation.realise(
+            self.links, quiet.at(quiet.theta(), initial), experiment, rng
+        )
+
+    def link(self, name: str) -> Any:
+        """A link as the user gave it: None, a lone entry or a list."""
+        link = getattr(self.links, name)
+        if name in ("G1", "G2") and link:
+            return link[0][0] if len(link) == len(link[0]) == 1 else [list(row) for row in link]
+        return None if not link else link[0] if len(link) == 1 else list(link)
+
+    @property
+    def v(self) -> Any:
+        return self.link("v")
+
+    @property
+    def offset(self) -> Any:
+        """The current offset, or an array of one for each output."""
+        values = np.nan_to_num([float(c) for c in self.links.offset])
+        return float(values[0]) if len(values) == 1 else values
+
+    def __repr__(self) -> str:
+        names = [name for name in Links._fields[:-1] if getattr(self.links, name)]
+        parts = [f"{self.roles[name]}={self.link(name)!r}" for name in names]
+        return f"{type(self).__name__}({', '.join(parts)}, offset={self.offset})"
+
+
+def _each(link: tuple[Any, ...], change: Callable[[Any], Any]) -> tuple[Any, ...]:
+    return tuple(_each(item, change) if isinstance(item, tuple) else change(item) for item in link)
+
+
+def _named(link: tuple[Any, ...], role: str) -> tuple[Any, ...]:
+    """Default names carry indices unless the link has a single entry."""
+    lone = len(link) == 1 and not (isinstance(link[0], tuple) and len(link[0]) > 1)
+
+    def name(item: Any, role: str) -> Any:
+        if isinstance(item, tuple):
+            return tuple(name(x, role if lone else f"{role}[{i}]") for i, x in enumerate(item))
+        return item.named(role) if isinstance(item, Block) else named(item, role)
+
+    return name(link, role)
+
+
+def _covers(held: Form, needed: Form) -> bool:
+    """Whether `held` is about as accurate as `needed`; the choice has that much to spare."""
+    reach = (held.exact + 1) * (held.band + 1) if held.exact < held.degree else np.inf
+    wanted = (needed.exact + 1) * (needed.band + 1) if needed.exact < needed.degree else np.inf
+    enough = reach >= 0.8 * wanted or held.exact >= needed.degree
+    return enough and held.degree >= 0.75 * needed.degree

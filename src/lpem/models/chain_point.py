@@ -1,0 +1,293 @@
+"""A chain at one θ: hands its coefficients to the kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lpem._core.dispatch import kernels
+from lpem._core.poles import settling_time
+from lpem.blocks.block import no_value
+from lpem.blocks.nonlinear import Nonlinearity, Polynomial
+from lpem.models import chain_start
+from lpem.models.chain_form import form_for
+from lpem.models.form import Form
+from lpem.models.layout import NoiseRows, polynomials
+from lpem.models.point import (
+    Criterion,
+    Infeasible,
+    Jet,
+    NotPositiveDefinite,
+    Point,
+    Prediction,
+    Sums,
+    Weight,
+)
+from lpem.models.smoothing import Smoothed
+from lpem.signals import Array, Data, Experiment
+
+if TYPE_CHECKING:
+    from lpem.models.chain import Chain
+
+NEVER = 2**60
+_MAX_WARM_UP = 2**18  # samples over which the noise in G2 is brought to its steady state
+
+
+class ChainPoint(Point):
+    """The moments of a chain. A start state lists the `zi` of `lfilter` for G1's filters, then G2's."""
+
+    #: The inputs that the point will see, if known: they tell where a user's f is evaluated.
+    data: Data | None = None
+
+    def __init__(self, model: Chain, theta: Array, initial: str, directions: Array | None) -> None:
+        self.model, self.theta, self.initial = model, theta, initial
+        layout = self.layout = model.layout
+        self.jets = layout.jets(theta, directions)
+        self.values = self.jets[:, 0]
+        self.states = layout.sizes[3] if initial == "estimate" else 0
+        first = second = 0
+        for i, (row, order, _, _) in enumerate(layout.G1 + layout.G2):
+            time = settling_time(polynomials(self.values, row, order)[1])
+            if time < 0 and layout.guarded[i]:
+                raise _unstable(model.roles["G1" if i < len(layout.G1) else "G2"])
+            time = NEVER if time < 0 else time
+            first, second = (
+                (max(first, time), second) if i < len(layout.G1) else (first, max(second, time))
+            )
+        #: Samples in which G1 and G2 forget their state.
+        self.settling = (first, second)
+        links = model.links
+        for f, row in zip(links.f0 + links.f, layout.f0 + layout.f, strict=True):
+            if not f.admits(self.values[row : row + len(f.terms)]):
+                raise Infeasible(f"the limits of {type(f).__name__} have crossed")
+        self._curves: dict[bool, Any] = {}
+        self.w_settling = 0
+        if links.w and not np.isnan(self.values[layout.w.row : layout.v.row]).any():
+            self.w_settling = self._check_noise("w", layout.w)
+            self.jets[layout.variances + 1 :] = kernels.noise_variances(layout.w, self.jets)
+
+    def _check_noise(self, name: str, rows: NoiseRows) -> int:
+        """Refuse a noise that has no covariance; return its settling time."""
+        channels, longest = len(rows.onsets), 0
+        for channel in range(channels):
+            time = settling_time(polynomials(self.values, rows.filter_row(channel), rows.order)[1])
+            if time < 0:
+                raise _unstable(f"the filter of {name}")
+            longest = max(longest, time)
+        cov = self.values[rows.variance_row(0) : rows.variance_row(channels - 1) + 1]
+        least = cov[0] if channels == 1 else np.linalg.eigvalsh(cov.reshape(channels, -1))[0]
+        if least < -1e-12 * abs(cov[0]):
+            raise Infeasible(f"the variance of {name} is negative")
+        return longest
+
+    @cached_property
+    def memory(self) -> int:  # type: ignore[override]
+        rows, time = self.layout.v, sum(self.settling)
+        for channel in range(len(rows.onsets)):
+            c = np.trim_zeros(
+                polynomials(self.values, rows.filter_row(channel), rows.order)[0], "f"
+            )
+            if len(c) > 1 and np.isfinite(c).all():  # the predictor's poles are v's zeros
+                zeros = settling_time(c)
+                time = max(time, sum(self.settling) + (NEVER if zeros < 0 else zeros))
+        return min(time + 1 + (self.w_settling if self.model.links.w else 0), NEVER)
+
+    def equilibrium(self, experiment: Experiment) -> Array:
+        if not self.states:
+            return np.zeros(0)
+        return self.flow(experiment.head(1), lanes=False).state(0)[:, 0]
+
+    def state_spread(self, experiment: Experiment) -> Array:
+        return chain_start.spread(self, experiment)
+
+    @cached_property
+    def form(self) -> Form:
+        """The form of Σ: the model's if it is frozen, else one for this θ."""
+        return self.model.form or form_for(self, self.data)
+
+    @cached_property
+    def plain(self) -> ChainPoint:
+        """The same point without derivatives."""
+        return ChainPoint(self.model, self.theta, self.initial, None)
+
+    def _curve(self, f: Nonlinearity, row: int, channel: int | None, form: Form | None) -> Any:
+        """One nonlinearity as `kernels.Flow` takes it. `channel` is that of its noise."""
+        variance, rise, w = self.layout.variances, None, self.layout.w
+        if channel is not None:
+            variance += 1 + channel
+            if w.onsets[channel] >= 0:
+                settled = w.onsets[channel] + self._rise_time
+                rise = (w.filter_row(channel), w.order, w.variance_row(channel))
+                rise += (w.onsets[channel], settled)  # type: ignore[assignment]
+        if isinstance(f, Polynomial):
+            return row, len(f.terms) - 1, variance, None, None, rise
+        c = self.jets[row : row + len(f.terms)]
+        smoothed = Smoothed(f, c, self.jets[variance], None if form is None else form.degree)
+        return row, -1, variance, smoothed.table(), smoothed, rise
+
+    @property
+    def _rise_time(self) -> int:
+        return self.w_settling // 2 + self.layout.w.order + 2  # a variance settles twice as fast
+
+    def curves(self, second: bool) -> Any:
+        """f0 and f for the kernels, with the columns for Σ if `second`."""
+        links, layout = self.model.links, self.layout
+        second = second and bool(links.w)
+        if second not in self._curves:
+            form = self.form if second else None
+            f0 = [
+                self._curve(f, row, None, None) for f, row in zip(links.f0, layout.f0, strict=True)
+            ]
+            f = [
+                self._curve(f, layout.f[i], i if links.w else None, form)
+                for i, f in enumerate(links.f)
+            ]
+            calls_back = any(c[4] is not None and c[3] is None for c in f0 + f)
+            self._curves[second] = (f0, f, 1 if form is None else form.columns, calls_back)
+        return self._curves[second]
+
+    def flow(
+        self,
+        experiment: Experiment,
+        start: Array | None = None,
+        by_state: bool = False,
+        *,
+        second: bool = False,
+        lanes: bool = True,
+    ) -> kernels.Flow:
+        """The kernel that computes the signals for this input."""
+        if not lanes and self.jets.shape[1] > 1:
+            return self.plain.flow(experiment, start, by_state, second=second)
+        state, lead_in = None, 0
+        if self.initial == "periodic":
+            state, lead_in = chain_start.periodic(self, experiment, self._warm_up if second else 0)
+        elif self.states and start is not None:
+            state = np.ascontiguousarray(start, dtype=float)[:, None]
+        return kernels.Flow(
+            self.layout, self.jets, self.curves(second), experiment.u, self.initial,
+            state, by_state and self.states > 0, lead_in,
+        )  # fmt: skip
+
+    @property
+    def _warm_up(self) -> int:
+        if self.initial == "zero" or not (self.model.links.w and self.layout.G2):
+            return 0
+        if self.settling[1] == NEVER:
+            raise _unstable(f"{self.model.roles['G2']}, whose noise must have a steady state,")
+        return min(self.settling[1] // 2 + self.form.band + 8, _MAX_WARM_UP)
+
+    @cached_property
+    def _noise(self) -> tuple[Any, ...]:
+        """Σ as `kernels.Sweep` takes it, less the flow."""
+        layout, v = self.layout, self.layout.v
+        if np.isnan(self.theta).any():
+            raise no_value(np.compress(np.isnan(self.theta), self.model.parameters.names))
+        self._check_noise("v", v)
+        scales = [1.0 if curve[4] is None else curve[4].scale for curve in self.curves(True)[1]]
+        settled = max(*v.onsets, *(t + self._rise_time for t in layout.w.onsets if t >= 0), -1)
+        # With one output and no w, the gains converge to those of 1/H, and a filter takes over.
+        hand_over, c = -1, polynomials(self.values, v.row, v.order)[0]
+        if not self.model.links.w and len(v.onsets) == 1 and c[0] == 1:
+            time = settling_time(c)
+            if time >= 0 and not self.jets[v.row, 1:].any():
+                hand_over = time + max(v.onsets[0], 0)
+        return self.form, scales, self._warm_up, settled, hand_over
+
+    def _sweep(self, experiment: Experiment, start: Array | None, by_state: bool) -> kernels.Sweep:
+        noise = self._noise
+        flow = self.flow(experiment, start, by_state, second=True)
+        return kernels.Sweep(flow, None, experiment.y, (flow, *noise))
+
+    def _fixed_noise(self, experiment: Experiment, start: Array | None) -> tuple[Any, ...]:
+        point = self.plain if self.jets.shape[1] > 1 else self
+        noise = point._noise
+        return point.flow(experiment, start, second=True), *noise
+
+    def mean(
+        self, experiment: Experiment, start: Array | None = None, by_state: bool = False
+    ) -> Jet:
+        return _jet(self.flow(experiment, start, by_state).signals())
+
+    def predict(
+        self, experiment: Experiment, columns: Array, start: Array | None = None, steps: int = 1
+    ) -> Prediction:
+        columns = np.ascontiguousarray(columns)
+
+        def sweep() -> kernels.Sweep:
+            return kernels.Sweep(None, columns, experiment.y, self._fixed_noise(experiment, start))
+
+        with _naming_the_sample():
+            predicted, var = sweep().errors(False, True, True)
+            if steps == 1:
+                return Prediction(predicted, var)
+            reach = self.w_settling + self.settling[1] + self._check_noise("v", self.layout.v)
+            if steps >= len(experiment) or steps > reach:
+                return Prediction(np.zeros_like(columns), var)
+            return Prediction(sweep().ahead(steps), var)
+
+    def one_step(self, experiment: Experiment) -> tuple[Array, Array]:
+        with _naming_the_sample():
+            e, var = self._sweep(experiment, None, False).errors(False, True)
+        return e[..., 0], var
+
+    def innovations(
+        self, experiment: Experiment, start: Array | None, by_state: bool, sequential: bool
+    ) -> tuple[Jet, Jet]:
+        with _naming_the_sample():
+            e, var = self._sweep(experiment, start, by_state).errors(sequential)
+        return _jet(e), _jet(var)
+
+    def covariance(self, experiment: Experiment) -> Array:
+        unseen = np.full((len(experiment), self.layout.sizes[2]), np.nan)
+        noise = self._fixed_noise(experiment, None)
+        return kernels.Sweep(None, unseen[..., None], unseen, noise).covariance()
+
+    def sums(
+        self,
+        experiment: Experiment,
+        criterion: Criterion,
+        start: Array | None = None,
+        by_state: bool = False,
+        weight: Weight | None = None,
+        block: int = 0,
+    ) -> Sums:
+        if criterion >= Criterion.OL_QPEM:
+            sweep = self._sweep(experiment, start, by_state)
+        else:
+            noise = None
+            if weight is None:
+                criterion = Criterion.OE_QPEM
+            elif isinstance(weight.point, ChainPoint):
+                criterion = Criterion.OE_WQPEM
+                noise = weight.point._fixed_noise(experiment, weight.start)
+            else:
+                return super().sums(experiment, criterion, start, by_state, weight, block)
+            sweep = kernels.Sweep(self.flow(experiment, start, by_state), None, experiment.y, noise)
+        try:
+            value, gram, scores = sweep.sums(criterion, block, self.memory if by_state else 0)
+        except kernels.PivotError as error:
+            raise NotPositiveDefinite(error.args[0]) from None
+        if not math.isfinite(value):
+            raise Infeasible("the model's output is not finite")
+        return Sums(value, gram[0, 1:], gram[1:, 1:], scores)
+
+
+def _jet(jets: Array) -> Jet:
+    return Jet(jets[..., 0], jets[..., 1:])
+
+
+def _unstable(what: str) -> Infeasible:
+    return Infeasible(f"{what} is unstable: it has a pole on or outside the unit circle")
+
+
+@contextmanager
+def _naming_the_sample() -> Iterator[None]:
+    try:
+        yield
+    except kernels.PivotError as error:
+        raise NotPositiveDefinite(error.args[0]) from None

@@ -1,0 +1,136 @@
+"""Where each coefficient of a chain sits in the array of jets that the kernels read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lpem.blocks.block import Block
+from lpem.blocks.noise import Noise
+from lpem.blocks.nonlinear import Nonlinearity
+from lpem.blocks.param import Coefficient, Param, Parameters
+from lpem.blocks.tf import TF
+from lpem.signals import Array
+
+Matrix = tuple[tuple[TF, ...], ...]
+
+
+class Links(NamedTuple):
+    """The blocks of y = G2 f(G1 f0(u) + w) + v + offset. A link that is absent is `()`."""
+
+    f0: tuple[Nonlinearity, ...]
+    G1: Matrix
+    w: tuple[Noise, ...]
+    f: tuple[Nonlinearity, ...]
+    G2: Matrix
+    v: tuple[Noise, ...]
+    offset: tuple[Coefficient, ...]
+
+    def blocks(self) -> Iterator[Block]:
+        """Every block, in the order of the signal."""
+        for link in self[:-1]:
+            for entry in link:
+                yield from entry if isinstance(entry, tuple) else (entry,)  # type: ignore[misc]
+
+
+class FilterRows(NamedTuple):
+    """b₀..bₙ start at `row`, and a₀..aₙ follow; a delay is leading zeros of b."""
+
+    row: int
+    order: int
+    source: int
+    target: int
+
+
+class NoiseRows(NamedTuple):
+    """From `row`: b and a of each channel's filter, all of one order, then the covariance of e."""
+
+    row: int
+    order: int
+    onsets: tuple[int, ...]  # the sample at which a channel starts from rest; -1 if stationary
+
+    def filter_row(self, channel: int) -> int:
+        return self.row + channel * (2 * self.order + 2)
+
+    def variance_row(self, channel: int) -> int:
+        return self.filter_row(len(self.onsets)) + channel * (len(self.onsets) + 1)
+
+
+class Layout:
+    """The structure of a chain as row numbers. It does not depend on the parameters' values."""
+
+    def __init__(self, links: Links, parameters: Parameters) -> None:
+        self._rows: list[Coefficient] = []
+        self.f0 = [self._add(f.terms) for f in links.f0]
+        self.G1 = self._add_matrix(links.G1)
+        self.f = [self._add(f.terms) for f in links.f]
+        self.G2 = self._add_matrix(links.G2)
+        self.offset = self._add(links.offset)
+        ny, nx = len(links.offset), len(links.G1) or len(links.G2[0] if links.G2 else ())
+        nu = len(links.G1[0]) if links.G1 else nx
+        self.w = self._add_noise(links.w, nx if links.w else 0, lifted=True)
+        self.v = self._add_noise(links.v, ny, lifted=False)
+        #: A zero, then the stationary variance of w in each channel, which a point fills in.
+        self.variances = self._add([0.0] * (1 + nx))
+        self.sizes = (nu, nx, ny, sum(f.order for f in self.G1 + self.G2))
+        #: For each filter of G1 and G2, whether a search must keep it stable.
+        matrices = links.G1 + links.G2
+        self.guarded = [any(isinstance(c, Param) for c in g.den_terms) for r in matrices for g in r]
+        self._constant, matrix = parameters.affine(self._rows)
+        self._used = np.nonzero(matrix)
+        self._gain = matrix[self._used]
+
+    def jets(self, theta: Array, directions: Array | None) -> Array:
+        """Each row's value, then its derivative along each direction."""
+        rows, index = self._used
+        jets = np.zeros((len(self._constant), 1 if directions is None else 1 + directions.shape[1]))
+        jets[:, 0] = self._constant
+        jets[rows, 0] += self._gain * theta[index]
+        if directions is not None:
+            jets[rows, 1:] = self._gain[:, None] * directions[index]
+        return jets
+
+    def _add(self, coefficients: Sequence[Coefficient]) -> int:
+        self._rows.extend(coefficients)
+        return len(self._rows) - len(coefficients)
+
+    def _add_filter(self, tf: TF, delay: int, order: int) -> int:
+        b, a = [*[0.0] * delay, *tf.num_terms], [1.0, *tf.den_terms]
+        return self._add([*b, *[0.0] * (order + 1 - len(b)), *a, *[0.0] * (order + 1 - len(a))])
+
+    def _add_matrix(self, matrix: Matrix) -> list[FilterRows]:
+        filters = []
+        for target, row in enumerate(matrix):
+            for source, tf in enumerate(row):
+                order = max(tf.na, tf.delay + tf.nb - 1)
+                filters.append(
+                    FilterRows(self._add_filter(tf, tf.delay, order), order, source, target)
+                )
+        return filters
+
+    def _add_noise(self, noises: tuple[Noise, ...], channels: int, lifted: bool) -> NoiseRows:
+        filters: list[tuple[TF, int]] = []
+        onsets: list[int] = []
+        cov: list[list[Coefficient]] = [[0.0] * channels for _ in range(channels)]
+        for noise in noises or (Noise(0.0),) * channels:
+            # A delay that a block's channels share only postpones the noise, and costs no state.
+            first, shared = len(filters), min(h.delay for h in noise.filters)
+            filters += [(h, h.delay - shared) for h in noise.filters]
+            onsets += [shared if noise.initial == "zero" else -1] * noise.channels
+            pairs = ((i, j) for i in range(first, len(filters)) for j in range(first, i + 1))
+            for (i, j), term in zip(pairs, noise.var_terms, strict=True):
+                cov[i][j] = cov[j][i] = term
+        # A lifted noise must be a function of its state alone, which takes one more.
+        order = max((max(h.na, delay + h.nb - 1 + lifted) for h, delay in filters), default=0)
+        row = len(self._rows)
+        for h, delay in filters:
+            self._add_filter(h, delay, order)
+        self._add([term for line in cov for term in line])
+        return NoiseRows(row, order, tuple(onsets))
+
+
+def polynomials(values: Array, row: int, order: int) -> tuple[Array, Array]:
+    """(b, a) of the filter at `row`."""
+    return values[row : row + order + 1], values[row + order + 1 : row + 2 * order + 2]
