@@ -51,10 +51,11 @@ class Workers:
         self._executor = self._given
         if self.count > 1:
             self._executor = ThreadPoolExecutor(self.count, "lpem")
-            self._cleanup.callback(self._executor.shutdown, cancel_futures=True)
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+        if self.count > 1:  # after Ctrl-C, the caller does not wait for running tasks
+            self._executor.shutdown(wait=error is not KeyboardInterrupt, cancel_futures=True)
         self._executor = None
         self._placed.clear()
         self._cleanup.close()

@@ -72,6 +72,8 @@ class Result:
     afterwards: tuple[str, ...] = ()
     #: The data and the stages of the fit; None in a result that was loaded or is not dynamic.
     estimate: Estimate | None = None
+    #: Why `fit_many` could not fit this record, in which case `model` is None.
+    error: Exception | None = None
 
     @classmethod
     def of(cls, estimate: Estimate) -> Result:

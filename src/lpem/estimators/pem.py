@@ -16,6 +16,7 @@ from lpem.estimators import roles, starts
 from lpem.estimators.estimate import ROUGH, Estimate, Stage
 from lpem.estimators.solver import Solution
 from lpem.estimators.subspace import selection
+from lpem.estimators.weights import MatrixWeight, ModelWeight
 from lpem.models.chain import Chain
 from lpem.models.point import Criterion
 from lpem.signals import Array
@@ -78,6 +79,23 @@ def fit_noise(estimate: Estimate) -> Estimate:
     return _with_noise_start(estimate).refined(
         Criterion.OL_WQPEM, selection(outside), role="noise", tolerance=_noise_tolerance(estimate)
     )
+
+
+def start_of(
+    estimate: Estimate, criterion: Criterion
+) -> tuple[Estimate, Array, ModelWeight | MatrixWeight | None]:
+    """The start values, the basis and the weight of a search on `criterion`."""
+    weight = estimate.options.weight
+    start = _candidates(estimate)[0]
+    if criterion is Criterion.OE_WQPEM and weight is None:
+        start = oe_qpem(start)
+        weight = start.weight()
+    if criterion <= Criterion.OE_WQPEM:
+        return start, _mean_basis(start), weight
+    if np.isnan(estimate.theta).any():
+        start = _with_noise_start(fit_mean(start, role=None, tolerance=ROUGH))
+    held = _scalings(start)[1] if criterion is Criterion.OL_QPEM else False
+    return start, selection(~(np.zeros(len(start.theta), dtype=bool) | held)), None
 
 
 def _candidates(estimate: Estimate) -> list[Estimate]:

@@ -1,0 +1,293 @@
+"""What goes wrong for users of estimation tools, over models and methods."""
+
+import _thread
+import functools
+import pickle
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+
+import lpem
+from lpem import TF, Noise, Param, Polynomial, Sigmoid
+
+METHODS = ["oe-qpem", "oe-wqpem", "ol-qpem", "ol-wqpem", "auto"]
+POLE = 0.7
+
+
+def _g():
+    return TF([0.6, 0.3], [1, -POLE])
+
+
+#: Name → the system, the model to fit, and the name of the coefficient that is −POLE.
+CASES = {
+    "wiener": lambda: (
+        lpem.Wiener(_g(), Sigmoid(3, 1.5, 0), w=Noise(0.05), v=Noise(0.01), offset=0),
+        lpem.Wiener(TF.free(2, 1), Sigmoid(), w=Noise()),
+        "G.a1",
+    ),
+    "hammerstein": lambda: (
+        lpem.Hammerstein(Polynomial([0, 1, 0.3]), _g(), v=Noise(0.02), offset=0),
+        lpem.Hammerstein(Polynomial.free(2), TF.free(2, 1)),
+        "G.a1",
+    ),
+    "wh": lambda: (
+        lpem.WienerHammerstein(
+            _g(), Polynomial([0, 1, 0.3]), TF([1], [1, 0.4]), w=Noise(0.05), v=Noise(0.05), offset=0
+        ),
+        lpem.WienerHammerstein(TF.free(2, 1), Polynomial.free(2), TF.free(1, 1), w=Noise()),
+        "G1.a1",
+    ),
+    "bj": lambda: (
+        lpem.Hammerstein(Polynomial([0, 1]), _g(), v=Noise(0.02, TF([1], [1, -0.5])), offset=0),
+        lpem.bj(2, 0, 1, 1, nk=0),
+        None,
+    ),
+}
+every_model = pytest.mark.parametrize("case", CASES)
+every_method = pytest.mark.parametrize("method", METHODS)
+
+
+@functools.cache
+def record(case, noise=True):
+    """A record that starts mid-run."""
+    truth, model, _ = CASES[case]()
+    u = np.random.default_rng(1).normal(size=1100)
+    return model, u[100:], truth.simulate(u, rng=1, noise=noise)[100:]
+
+
+@functools.cache
+def fitted(case, method):
+    return lpem.fit(*record(case), method=method)
+
+
+def pole(result):
+    model = result.model
+    return float((model.G1 if isinstance(model, lpem.WienerHammerstein) else model.G).poles[0].real)
+
+
+@every_model
+@every_method
+def test_a_record_that_starts_mid_run_is_fitted_from_nothing(case, method):
+    result = fitted(case, method)
+    assert result.converged
+    assert pole(result) == pytest.approx(POLE, abs=0.03)
+    assert np.isfinite(list(result.params.values())).all()
+
+
+@every_model
+@every_method
+@pytest.mark.parametrize(("ku", "ky"), [(1e-6, 1e6), (1e6, 1e-6)])
+def test_other_units_give_the_same_poles_and_fit(case, method, ku, ky):
+    model, u, y = record(case)
+    result, plain = lpem.fit(model, ku * u, ky * y, method=method), fitted(case, method)
+    assert result.converged
+    assert pole(result) == pytest.approx(pole(plain), abs=1e-4)
+    percent = result.compare(ku * u, ky * y).fit_percent
+    assert percent == pytest.approx(plain.compare(u, y).fit_percent, abs=0.01)
+
+
+@every_model
+@every_method
+def test_an_operating_point_gives_the_same_dynamics(case, method):
+    model, u, y = record(case)
+    result, plain = lpem.fit(model, u + 50, y + 1000, method=method), fitted(case, method)
+    assert result.converged
+    assert pole(result) == pytest.approx(pole(plain), abs=1e-3)
+    assert result.compare(u + 50, y + 1000).rmse == pytest.approx(plain.compare(u, y).rmse, 1e-2)
+
+
+@every_model
+@every_method
+def test_missing_outputs_are_skipped(case, method):
+    model, u, y = record(case)
+    y = np.where(np.random.default_rng(2).random(len(y)) < 0.2, np.nan, y)
+    y[:3] = np.nan
+    result = lpem.fit(model, u, y, method=method)
+    assert result.converged
+    assert pole(result) == pytest.approx(POLE, abs=0.03)
+    np.testing.assert_array_equal(np.isnan(result.residuals), np.isnan(y))
+
+
+@every_model
+@every_method
+def test_noise_free_data_give_the_exact_model(case, method):
+    model, u, y = record(case, noise=False)
+    result = lpem.fit(model, u, y, method=method)
+    assert result.converged
+    assert pole(result) == pytest.approx(POLE, abs=1e-7)
+    assert result.compare(u, y).rmse < 1e-7
+    assert result.compare(u, y, process_noise=False).rmse < 1e-6
+    assert result.method.upper() in result.summary()
+
+
+@every_model
+@pytest.mark.parametrize("method", ["oe-qpem", "ol-wqpem"])
+def test_no_state_leaks_between_experiments_of_unequal_length(case, method):
+    model, u, y = record(case)
+    pieces = [slice(600, 1000), slice(0, 37), slice(50, 580)]
+    results = [
+        lpem.fit(model, [u[p] for p in order], [y[p] for p in order], method=method)
+        for order in (pieces, pieces[::-1])
+    ]
+    assert pole(results[0]) == pytest.approx(pole(results[1]), abs=1e-4)
+    assert pole(results[0]) == pytest.approx(POLE, abs=0.03)
+    assert [len(r) for r in results[0].residuals] == [400, 37, 530]
+    assert len(results[0].initial_states) == 3
+
+
+def _read_only(x):
+    x = x.copy()
+    x.flags.writeable = False
+    return x
+
+
+@pytest.mark.parametrize(
+    "dressed",
+    [
+        lambda x: x.astype(np.int16),
+        lambda x: x.astype(np.float32),
+        lambda x: x[:, None],
+        lambda x: x.tolist(),
+        lambda x: pytest.importorskip("pandas").Series(x, index=np.arange(len(x))[::-1]),
+        _read_only,
+        lambda x: np.repeat(x, 2)[::2],
+        lambda x: np.asfortranarray(np.column_stack([x, x]))[:, :1],
+    ],
+)
+def test_type_and_layout_of_the_arrays_do_not_matter(dressed):
+    model, *signals = record("hammerstein")
+    u, y = (np.round(2000 * x) for x in signals)
+    given = dressed(u), dressed(y)
+    assert lpem.fit(model, *given).params == lpem.fit(model, u, y).params
+    np.testing.assert_array_equal(np.ravel(given[1]), np.round(2000 * signals[1]))
+
+
+def _with(x, index, value):
+    x = x.copy()
+    x[index] = value
+    return x
+
+
+@every_model
+@pytest.mark.parametrize(
+    ("spoiled", "message"),
+    [
+        (lambda u, y: (_with(u, 7, np.nan), y), r"u\[7\] is nan"),
+        (lambda u, y: (u, _with(y, 9, np.inf)), r"y\[9\] is inf"),
+        (lambda u, y: (u[None], y[None]), "transpose"),
+        (lambda u, y: (u, y[:-2]), "1000 samples but y has 998"),
+        (lambda u, y: (u[:4], y[:4]), r"has \d+ parameters but y has only 4 samples"),
+        (lambda u, y: (0 * u + 3, y), "u is constant"),
+        (lambda u, y: (u, 0 * y + 3), "y is constant"),
+        (lambda u, y: (u, np.nan * y), "no observed sample"),
+        (lambda u, y: (u, None), "y is None"),
+    ],
+)
+def test_bad_data_get_an_error_that_names_the_cause(case, spoiled, message):
+    model, u, y = record(case)
+    with pytest.raises(ValueError, match=message):
+        lpem.fit(model, *spoiled(u, y))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metod": "auto"}, "unknown option 'metod'.*method, initial"),
+        ({"method": "oe"}, "unknown method 'oe'.*'ol-wqpem'"),
+        ({"initial": "zeros"}, "unknown initial.*'periodic'"),
+        ({"solver": "bfgs"}, "unknown solver.*'quasi-newton'"),
+        ({"regularization": {"G.a9": 1}}, "unknown parameter 'G.a9'.*'G.a1'"),
+        ({"regularization": -1}, "regularization.*negative"),
+        ({"max_iter": -1}, "max_iter is -1"),
+        ({"tolerance": 0}, "tolerance is 0"),
+        ({"workers": 0}, "workers is 0"),
+        ({"executor": 2}, "executor must be"),
+        ({"progress": "yes"}, "progress must be"),
+        ({"weight": np.eye(3)}, r"weight has shape \(3, 3\)"),
+        ({"weight": np.eye(1), "method": "ol-qpem"}, "weight belongs to"),
+        ({"prefilter": ([1], [1, -2])}, "prefilter.*stable"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        lpem.fit(*record("hammerstein"), **options)
+
+
+@every_method
+@pytest.mark.parametrize("guess", [None, -1.3])
+def test_a_slow_pole_is_found_also_from_an_unstable_guess(method, guess):
+    rng = np.random.default_rng(3)
+    u = rng.normal(size=6000)
+    x = lfilter([0.05], [1, -0.999], u)
+    y = x + 0.1 * x**2 + 0.05 * rng.normal(size=len(u))
+    G = TF([Param("b")], [1, Param("a", guess)])
+    result = lpem.fit(lpem.Wiener(G, Polynomial.free(2), w=None), u[1000:], y[1000:], method=method)
+    assert result.converged
+    assert result.params["a"] == pytest.approx(-0.999, abs=2e-5)
+
+
+@pytest.mark.parametrize("delay", [0, 1, 5])
+def test_a_delay_is_kept_exactly(delay):
+    u = np.random.default_rng(4).normal(size=300)
+    y = lfilter([0] * delay + [2], [1, -0.5], u)
+    model = lpem.fit(lpem.oe(1, 1, nk=delay), u, y).model
+    np.testing.assert_allclose(model.G.num, [0] * delay + [2], atol=1e-9)
+
+
+def test_a_delay_longer_than_the_record_is_refused():
+    _, u, y = record("bj")
+    for model in lpem.oe(1, 1, nk=100), lpem.Wiener(TF.free(1, 1, 100), Sigmoid(), w=None):
+        with pytest.raises(ValueError, match="delay of 100 samples"):
+            lpem.fit(model, u[:50], y[:50])
+
+
+@every_method
+def test_a_coefficient_that_is_zero_and_starts_there(method):
+    rng = np.random.default_rng(5)
+    u = rng.normal(size=2000)
+    y = 2 * u + 0.1 * rng.normal(size=len(u))
+    G = TF([Param("b0", 0.0), Param("b1", 0.0)], [1, Param("a", 0.0)])
+    model = lpem.Hammerstein(Polynomial([0, 1]), TF(G.terms[:2]), offset=Param("c", 0.0))
+    result = lpem.fit(model, u, y, method=method, initial="zero")
+    X = np.column_stack([u, np.append(0, u[:-1]), np.ones(len(u))])
+    estimates = [result.params[name] for name in ("b0", "b1", "c")]
+    np.testing.assert_allclose(estimates, np.linalg.lstsq(X, y, rcond=None)[0], atol=1e-5)
+    assert result.stderr["b1"] == pytest.approx(0.1 / np.sqrt(len(u)), rel=0.3)
+
+
+@every_method
+def test_the_iteration_limit_gives_a_warning_and_the_best_point(method):
+    truth, _, _ = CASES["wiener"]()
+    _, u, y = record("wiener")
+    G = TF([Param("b0", 0.1), 0.3], [1, Param("a", 0.5)])
+    model = lpem.Wiener(G, truth.f, w=truth.w, v=truth.v, offset=0)
+    with pytest.warns(lpem.ConvergenceWarning, match="max_iter=1"):
+        result = lpem.fit(model, u, y, method=method, max_iter=1)
+    assert not result.converged
+    assert "NOT CONVERGED" in result.summary()
+    assert np.std(y - result.model.mean(u)) < np.std(y - model.mean(u))
+
+
+@every_model
+def test_a_repeated_call_gives_the_same_and_leaves_the_global_generator_alone(case):
+    np.random.seed(7)  # noqa: NPY002
+    before = pickle.dumps(np.random.get_state())  # noqa: NPY002
+    assert lpem.fit(*record(case)).params == fitted(case, "auto").params
+    assert pickle.dumps(np.random.get_state()) == before  # noqa: NPY002
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_ends_a_fit(workers):
+    calls = []
+
+    def curve(x, k):
+        calls.append(k)
+        if len(calls) == 20:
+            _thread.interrupt_main()
+        return np.tanh(k * x)
+
+    _, u, y = record("wiener")
+    model = lpem.Wiener(TF([1], [1, Param("a", 0.5)]), lpem.Function(curve, k=Param("k", 9)), w=None)
+    with pytest.raises(KeyboardInterrupt):
+        lpem.fit(model, [u, u], [y, y], workers=workers)
