@@ -93,7 +93,7 @@ def start_of(
     if criterion <= Criterion.OE_WQPEM:
         return start, _mean_basis(start), weight
     if np.isnan(estimate.theta).any():
-        start = _with_noise_start(fit_mean(start, role=None, tolerance=ROUGH))
+        start = _with_noise_start(fit_mean(start, role=None, tolerance=ROUGH), renew=True)
     held = _scalings(start)[1] if criterion is Criterion.OL_QPEM else False
     return start, selection(~(np.zeros(len(start.theta), dtype=bool) | held)), None
 
@@ -130,9 +130,11 @@ def _mean_basis(estimate: Estimate) -> Array:
     return selection(~(roles.noise_only(estimate.model) | roles.process_colours(estimate.model)))
 
 
-def _with_noise_start(estimate: Estimate) -> Estimate:
-    model = starts.noise_start(estimate.model, estimate.data, estimate.initial, estimate.starts)
-    return replace(estimate, model=model)
+def _with_noise_start(estimate: Estimate, renew: bool = False) -> Estimate:
+    model = starts.noise_start(
+        estimate.model, estimate.data, estimate.initial, estimate.starts, renew=renew
+    )
+    return estimate if model is estimate.model else replace(estimate, model=model)
 
 
 def _noise_tolerance(estimate: Estimate) -> float | None:
@@ -232,7 +234,7 @@ def _fit_innovations(estimate: Estimate, finish: Callable[[Estimate], Estimate])
         mean = fit_mean(estimate, role=None, tolerance=ROUGH)
         if exact := _noise_free(mean):
             return exact
-        other = finish(_with_noise_start(mean))
+        other = finish(_with_noise_start(mean, renew=True))
     except Infeasible:
         if direct is None:
             raise
