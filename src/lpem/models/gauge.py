@@ -36,6 +36,8 @@ class _Freedom(NamedTuple):
     excess: Callable[[Chain], float]
     #: The coefficients that `excess` reads.
     terms: Sequence[Coefficient]
+    #: A t that is small beside the move's curvature, and large beside rounding.
+    step: float = 1e-6
 
 
 class Centred(NamedTuple):
@@ -177,10 +179,11 @@ def _possible_freedoms(model: Chain, data: Data, initial: str) -> Iterator[list[
             if isinstance(f.terms[0] if f.terms else 0, Param):
                 at = _anchor(model, link, i, data)
                 pin = f"{_name(model, link, i)} is zero at {at:.4g}"
+                excess, step = partial(_at, link, i, at), 1e-6
+                if link == "f" or not links.f:  # the constant reaches the offset linearly
+                    step = max(abs(float(c)) for c in (1, *f.terms, *links.offset))
                 yield [
-                    _Freedom(
-                        pin, partial(_lift, signal, i, keep), partial(_at, link, i, at), f.terms
-                    )
+                    _Freedom(pin, partial(_lift, signal, i, keep), excess, f.terms, step)
                     for keep in ([(), ("s",)] if signal == "z" else [()])
                 ]
     for link in ("w", "v"):
@@ -337,7 +340,7 @@ def _reflected(model: Chain) -> Chain:
 
 
 def _direction(model: Chain, freedom: _Freedom, initial: str) -> Array:
-    step = 1e-4
+    step = freedom.step
     ahead, behind = (moved_values(model, freedom.move(t), initial) or {} for t in (step, -step))
     change = [ahead.get(name, 0) - behind.get(name, 0) for name in model.parameters.names]
     return np.nan_to_num(change) / (2 * step)
