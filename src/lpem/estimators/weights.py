@@ -120,9 +120,12 @@ def _root(matrix: Any, experiment: Experiment) -> Array:
     root = square_root(W, "weight")
     if not root.any():
         raise ValueError("weight is zero, so every model fits equally well")
-    missing = np.isnan(experiment.y).ravel()
-    if len(W) == size and missing.any():
-        # Leave the missing errors free: for W = Σ⁻¹, that inverts Σ of the observed samples.
-        free = root[:, missing]
-        root = root - free @ np.linalg.lstsq(free, root, rcond=None)[0]
-    return root
+    return without_missing(root, np.isnan(experiment.y).ravel()) if len(W) == size else root
+
+
+def without_missing(root: Array, missing: Any) -> Array:
+    """U with the `missing` errors left free: for UᵀU = Σ⁻¹, that inverts Σ of the others."""
+    if not missing.any():
+        return root
+    free = root[:, missing]
+    return root - free @ np.linalg.lstsq(free, root, rcond=None)[0]

@@ -1,0 +1,126 @@
+"""`nls`: least squares for any function, with the solver and the result of `fit`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lpem import checks
+from lpem.blocks.param import as_number
+from lpem.errors import Infeasible
+from lpem.estimators.curve import Curve, Regression, UserFunction
+from lpem.estimators.influence import invert
+from lpem.estimators.longrun import degrees_of_freedom, long_run
+from lpem.estimators.stationary import solve_to_minimum
+from lpem.inference.uncertainty import Uncertainty
+from lpem.result import ConvergenceWarning, Result
+from lpem.signals import Array, check_choice, check_count
+
+
+def nls(
+    fn: UserFunction,
+    x: Any,
+    y: Any,
+    start: Mapping[str, float],
+    *,
+    jac: UserFunction | None = None,
+    solver: str = "auto",
+    weights: Any = None,
+    bounds: Mapping[str, Any] | None = None,
+    regularization: Any = None,
+    prefilter: Any = None,
+    covariance: str = "textbook",
+    max_iter: int = 2000,
+    tolerance: float = 1e-14,
+) -> Result:
+    """Minimise Σ (y − fn(x, p))² over p.
+
+    Parameters
+    ----------
+    fn : callable
+        `fn(x, p)` returns an array shaped like `y`; `p` maps names to values.
+    x : anything
+        Numbers reach `fn` as a float64 array, and anything else as it is.
+    y : array
+        (N,) or (N, outputs). NaN is a missing sample.
+    start : mapping
+        The names of the parameters, with their start values.
+    jac : callable, optional
+        `jac(x, p)` returns ∂fn/∂p as (N, parameters), or as a mapping from names to columns.
+    solver : str
+        "auto" or "lm" for Levenberg-Marquardt; "trust-region", "gauss-newton", "newton",
+        "quasi-newton" or "steepest-descent".
+    weights : array, optional
+        The factor on each squared error, 1/variance up to a constant; or a matrix W for rᵀ W r.
+    bounds : mapping, optional
+        Name → (low, high), either of which may be None.
+    regularization : float, mapping or matrix, optional
+        Adds pᵀ R p to the criterion.
+    prefilter : TF or (num, den), optional
+        Filters the errors before they are weighted and squared.
+    covariance : {"textbook", "sandwich", "hac"}
+        σ²(ΨᵀΨ)⁻¹ with σ² = RSS/(N − p), for independent errors of one variance; the sandwich,
+        for unequal variances; or the long-run sandwich, for errors correlated in time too.
+    max_iter : int
+        Reaching it gives a `ConvergenceWarning` and the best point.
+    tolerance : float
+        The expected remaining decrease at which the search ends, in noise variances.
+
+    Examples
+    --------
+    >>> def decay(x, p):
+    ...     return p["a"] * np.exp(-x / p["tau"])
+    >>> result = nls(decay, [0, 1, 2, 3], [4.0, 2.1, 0.9, 0.5], {"a": 1, "tau": 1})
+    >>> round(result.params["tau"], 2), round(result.stderr["tau"], 2)
+    (1.43, 0.06)
+    """
+    check_choice(covariance, "covariance", ("textbook", "sandwich", "hac"))
+    if not as_number(tolerance, "tolerance") > 0:
+        raise ValueError(f"tolerance is {tolerance}; it must be positive")
+    curve = Curve(fn, start, bounds)
+    penalty, prefilter = checks.as_penalty(regularization, curve), checks.as_prefilter(prefilter)
+    problem, p = Regression(curve, x, y, jac, weights, penalty, prefilter), curve.parameters
+    with np.errstate(all="ignore"):
+        try:
+            found = solve_to_minimum(
+                problem.linearised, problem.value, p.values, p.lower, p.upper, solver=solver,
+                max_iter=check_count(max_iter, "max_iter"), tolerance=tolerance,
+                samples=problem.samples, signal=problem.signal, precision=1e-15,
+            )  # fmt: skip
+        except Infeasible:
+            what = "fn has no finite derivatives" if jac is None else "jac is not finite"
+            raise ValueError(f"{what} at the start values") from None
+        rows, fitted = problem.rows(found.theta), problem.fitted(found.theta)
+    params = p.mapping(found.theta)
+    cost = float(rows[:, -1] @ rows[:, -1]) / problem.samples
+    result = Result(
+        curve.with_params(params), params, "nls", found.converged, found.message,
+        found.iterations, cost, problem.samples,
+    )  # fmt: skip
+    result.residuals = (problem.y.ravel() - fitted).reshape(problem.shape)
+    result.uncertainty = _uncertainty(problem, rows, found.at.R, covariance)
+    if not found.converged:
+        warnings.warn(f"nls did not converge: {found.message}", ConvergenceWarning, 2)
+    return result
+
+
+def _uncertainty(problem: Regression, rows: Array, R: Array, kind: str) -> Uncertainty:
+    """The error of θ is H⁻¹ Jᵀ r, with H = RᵀR. Without a penalty, H⁻¹ JᵀJ H⁻¹ = (JᵀJ)⁻¹."""
+    names, r = problem.curve.parameters.names, rows[:, -1]
+    root, blind = invert(R)
+    dof = problem.samples - root.shape[1]
+    if not dof:  # an interpolation says nothing about the noise
+        return Uncertainty(names, np.zeros(R.shape), np.eye(len(R)), np.ones(len(R)))
+    influence = rows[:, :-1] @ root @ root.T
+    if kind == "textbook":
+        factor, dofs = influence * np.sqrt(r @ r / problem.samples), np.full(len(R), float(dof))
+    else:
+        # The outputs of one sample may be correlated with each other.
+        factor = terms = (influence * r[:, None]).reshape(len(problem.y), -1, len(R)).sum(axis=1)
+        if kind == "hac":
+            factor = long_run(terms, len(terms))
+        dofs = degrees_of_freedom(terms, min(len(factor), dof))
+    return Uncertainty(names, factor.T @ factor * (problem.samples / dof), blind, dofs)
