@@ -1,22 +1,27 @@
 """Linear prediction-error methods for stochastic nonlinear dynamic models."""
 
 from lpem import datasets, linalg
+from lpem.batch import fit_many
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Sigmoid, Spline
 from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
 from lpem.estimators.nonparametric import frequency_response
+from lpem.fitting import fit
 from lpem.io.reading import read
 from lpem.models.hidden import Degenerate
 from lpem.models.moments import Moments
 from lpem.models.simulator import Simulator
 from lpem.models.state_space import StateSpace
 from lpem.models.structures import Hammerstein, HammersteinWiener, Wiener, WienerHammerstein
+from lpem.problem import Problem
+from lpem.result import ConvergenceWarning, Result
 
 __version__ = "0.1.0"
 
 __all__ = [
     "TF",
+    "ConvergenceWarning",
     "DeadZone",
     "Degenerate",
     "Function",
@@ -26,6 +31,8 @@ __all__ = [
     "Noise",
     "Param",
     "Polynomial",
+    "Problem",
+    "Result",
     "Saturation",
     "Sigmoid",
     "Simulator",
@@ -34,6 +41,8 @@ __all__ = [
     "Wiener",
     "WienerHammerstein",
     "datasets",
+    "fit",
+    "fit_many",
     "frequency_response",
     "linalg",
     "read",
