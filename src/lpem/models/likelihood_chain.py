@@ -70,7 +70,7 @@ class HiddenChain(Hidden):
                 f"nonlinearity, not {model.ny} and {len(links.f)}; write the model as a "
                 'StateSpace, or use method="auto"'
             )
-        if not links.v or not links.v[0].var > 0 or _late(links.v[0]):
+        if not links.v or links.v[0].var == 0 or _late(links.v[0]):
             raise Degenerate("there is no measurement noise v, so no particle can match y")
         self.model, self.initial = model, initial
         self.f, self.w, self.v = links.f[0], links.w[0], links.v[0]
@@ -85,6 +85,7 @@ class HiddenChain(Hidden):
         ]
         denominators = {G.den_terms: G for G in (self.H_w, *(G for _, G in self.unknown))}
         self.factors = list(denominators.values())
+        self.front, self.quiet = model.front(), model.with_links(w=(), v=())
         self._maps: dict[int, tuple[Array, Array]] = {}
         self._table: tuple[bytes, Array] = (b"", np.empty(0))
 
@@ -148,6 +149,16 @@ class HiddenChain(Hidden):
         )
         return x, np.vstack(errors), np.vstack([system.hidden.precision, system.output.precision])
 
+    def _mean(self, part: Chain, thetas: Array, experiment: Experiment) -> Array:
+        """The output (N, L) of a noise-free part of the chain."""
+        own = thetas[[self.model.parameters.index[name] for name in part.parameters.names]]
+        changes = own[:, 1:] - own[:, :1]
+        point = part.at(own[:, 0].copy(), self.initial, changes if changes.size else None)
+        value, lanes = point.mean(experiment)
+        result = np.repeat(value, thetas.shape[1], axis=1)
+        result[:, 1 : 1 + lanes.shape[2]] += lanes[:, 0]
+        return result
+
     def _values(self, block: Block, thetas: Array) -> Array:
         if id(block) not in self._maps:
             self._maps[id(block)] = self.model.parameters.affine(block.terms)
@@ -202,8 +213,7 @@ class HiddenChain(Hidden):
 
     def _system(self, thetas: Array, experiment: Experiment) -> _System:
         N, y, delay = len(experiment), experiment.y, self.G2.delay
-        models = [self.model.valued(self.model.parameters.mapping(theta)) for theta in thetas.T]
-        m = np.hstack([model.latent(experiment, self.initial) for model in models])
+        m = self._mean(self.front, thetas, experiment)
         c = self._values(self.f, thetas)
         hidden = self._hidden_form(thetas, experiment)
         b, a = self._fraction(self.G2, thetas)
@@ -217,9 +227,9 @@ class HiddenChain(Hidden):
         if self.filtered:
             from scipy.signal import lfilter
 
-            r, variance = np.empty_like(m), np.empty(m.shape[1])
+            r, variance = y - self._mean(self.quiet, thetas, experiment), np.empty(m.shape[1])
             spread = np.sqrt(hidden.start[:, 0, 0])
-            for lane, model in enumerate(models):
+            for lane in range(m.shape[1]):
                 z, *sides = self.f.evaluate(
                     m[:, lane] + [[0], [-spread[lane]], [spread[lane]]], c[:, lane]
                 )
@@ -227,8 +237,7 @@ class HiddenChain(Hidden):
                 variance[lane] += _START_VARIANCE * z.var() * (self.initial == "estimate")
                 z[:quiet] = 0
                 # The noise-free output less this response from rest leaves the part not sampled.
-                sampled = lfilter(_delayed(b, delay)[:, lane], a[:, lane], z)
-                r[:, lane] = sampled + (y - model.realise(experiment, self.initial, None))[:, 0]
+                r[:, lane] += lfilter(_delayed(b, delay)[:, lane], a[:, lane], z)
             if unknown:
                 output = output.with_unknown_past(_delayed(drive, delay), variance, N)
             m, quiet = _delayed(m, delay)[:N], quiet + delay

@@ -23,7 +23,7 @@ class HiddenStates(Hidden):
     particles = 512
 
     def __init__(self, model: StateSpace, initial: str) -> None:
-        self.model, self.point = model, model.at(model.theta(), initial)
+        self.model, self.initial = model, initial
         self._records: dict[Experiment, tuple[Experiment, Array, Array]] = {}
 
     def filter(
@@ -45,7 +45,9 @@ class HiddenStates(Hidden):
         return terms[:, warm_up:]
 
     def check_sampler(self) -> None:
-        if Shock.of([self.model.Q]).rank < self.model.nx:
+        Q = self.model.Q
+        known = np.isfinite(Q).all()
+        if (Q.diagonal() == 0).any() or (known and Shock.of([Q]).rank < len(Q)):
             raise ValueError(
                 'method "cpf-saem" cannot fit a model whose Q is singular: the ancestor weights '
                 'vanish. Use method="one-step-ml"'
@@ -99,13 +101,14 @@ class HiddenStates(Hidden):
     def _systems(self, thetas: Array, experiment: Experiment) -> tuple[Experiment, list[System]]:
         """The record after any warm-up, and each lane's numbers with the start filled in."""
         if experiment not in self._records:
-            times = np.arange(-self.point.warm_up(experiment), len(experiment))
+            point = self.model.at(self.model.theta(), self.initial)
+            times = np.arange(-point.warm_up(experiment), len(experiment))
             u, y = (
                 signal.take(times, axis=0, mode="wrap") for signal in (experiment.u, experiment.y)
             )
             y[times < 0] = np.nan
-            spread = self.point.state_spread(experiment) if self.point.states else np.zeros((1, 1))
-            origin = self.point.origin(self.point.system, experiment, None)
+            spread = point.state_spread(experiment) if point.states else np.zeros((1, 1))
+            origin = point.origin(point.system, experiment, None)
             self._records[experiment] = Experiment(u, y), origin, spread @ spread.T
         record, origin, unknown = self._records[experiment]
         systems = map(self.model.system, thetas.T)
