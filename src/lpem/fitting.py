@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ import numpy as np
 from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
-from lpem.estimators import pem, roles
+from lpem.estimators import one_step, pem, roles, saem
 from lpem.estimators.estimate import Estimate, Options, shortened
 from lpem.estimators.solver import MAX_ITER, SOLVERS
 from lpem.estimators.weights import ModelWeight
 from lpem.models import gauge
 from lpem.models.base import Model
+from lpem.models.likelihood import check_particles
 from lpem.parallel import Workers
 from lpem.progress import Progress
 from lpem.result import ConvergenceWarning, Result
@@ -32,6 +34,17 @@ def _auto(estimate: Estimate) -> Estimate:
     return METHODS["ol-wqpem"](replace(estimate, method="ol-wqpem"))
 
 
+def _after_auto(finish: Callable[[Estimate], Estimate], estimate: Estimate) -> Estimate:
+    """A likelihood method, from the estimate of "auto"."""
+    options = replace(estimate.options, max_iter=MAX_ITER, tolerance=None)
+    method = _method("auto", estimate.model, options)
+    start = finished(replace(estimate, method=method, options=options))
+    return finish(replace(start, method=estimate.method, options=estimate.options))
+
+
+#: The methods that use the likelihood, with their defaults for `max_iter`.
+_LIKELIHOOD = {"one-step-ml": one_step.MAX_STEPS, "cpf-saem": saem.ITERATIONS}
+
 #: Each takes an `Estimate` that holds the user's model and no stage yet, and finishes it.
 METHODS: dict[str, Callable[[Estimate], Estimate]] = {
     "auto": _auto,
@@ -39,6 +52,8 @@ METHODS: dict[str, Callable[[Estimate], Estimate]] = {
     "oe-wqpem": pem.oe_wqpem,
     "ol-qpem": pem.ol_qpem,
     "ol-wqpem": pem.ol_wqpem,
+    "one-step-ml": partial(_after_auto, one_step.one_step_ml),
+    "cpf-saem": partial(_after_auto, saem.cpf_saem),
 }
 
 
@@ -50,12 +65,13 @@ def fit(
     method: str = "auto",
     initial: str | None = None,
     solver: str = "auto",
-    max_iter: int = MAX_ITER,
+    max_iter: int | None = None,
     tolerance: float | None = None,
     weight: Any = None,
     regularization: Any = None,
     prefilter: Any = None,
     rng: Seed = 0,
+    particles: int | None = None,
     workers: int = 1,
     executor: Any = None,
     progress: bool | None = None,
@@ -75,8 +91,9 @@ def fit(
     solver : str
         "auto" or "lm" for Levenberg-Marquardt; "trust-region", "gauss-newton", "newton",
         "quasi-newton" or "steepest-descent".
-    max_iter : int
-        The limit for each solver run. Reaching it gives a `ConvergenceWarning` and the best point.
+    max_iter : int, optional
+        The limit for each solver run, 500 by default. Reaching it gives a `ConvergenceWarning` and
+        the best point. "cpf-saem" runs exactly this many iterations, 2000 by default.
     tolerance : float, optional
         The expected remaining decrease at which a search ends, in noise variances.
     weight : model or matrix, optional
@@ -88,6 +105,8 @@ def fit(
         Filters the prediction errors before they are squared.
     rng : int or Generator
         The draws of methods that draw.
+    particles : int, optional
+        For "cpf-saem", 20 by default, and for "one-step-ml", which by default takes what it needs.
     workers : int
         Threads that share the experiments.
     executor : concurrent.futures.Executor or distributed.Client, optional
@@ -111,7 +130,7 @@ def fit(
         begun = prepared(
             model, u, y, method=method, initial=initial, solver=solver, max_iter=max_iter,
             tolerance=tolerance, weight=weight, regularization=regularization, prefilter=prefilter,
-            rng=rng, workers=pool, progress=bar,
+            rng=rng, particles=particles, workers=pool, progress=bar,
         )  # fmt: skip
         result = Result.of(finished(begun))
     if not result.converged:
@@ -139,6 +158,7 @@ def prepared(
     weight: Any = None,
     regularization: Any = None,
     prefilter: Any = None,
+    max_iter: int | None = None,
     **plain: Any,
 ) -> Estimate:
     """The checked problem, as an estimate with no stage yet."""
@@ -155,6 +175,7 @@ def prepared(
         weight=checks.as_weight(weight, data, initial),
         penalty=checks.as_penalty(regularization, model),
         prefilter=checks.as_prefilter(prefilter),
+        max_iter=_LIKELIHOOD.get(method, MAX_ITER) if max_iter is None else max_iter,
         **plain,
     )
     check_choice(options.solver, "solver", SOLVERS)
@@ -165,6 +186,7 @@ def prepared(
         options = replace(options, rng=0)
     elif not isinstance(options.rng, np.random.Generator):
         check_count(options.rng, "rng")
+    _check_likelihood(method, model, initial, options)
     checks.check_informative(model, data, initial)
     return Estimate(model, data, initial, _method(method, model, options), options)
 
@@ -215,6 +237,19 @@ def _method(method: str, model: Model, options: Options) -> str:
     if not roles.has_process_noise(model) and (filtered or options.penalty is not None):
         return "ol-qpem"
     return "oe-qpem" if filtered else method
+
+
+def _check_likelihood(method: str, model: Model, initial: str, options: Options) -> None:
+    """Refuse what a likelihood method cannot do before its start is fitted."""
+    if check_particles(options.particles) and method not in _LIKELIHOOD:
+        raise ValueError(f'particles belongs to "one-step-ml" and "cpf-saem", not to {method!r}')
+    if method in _LIKELIHOOD:
+        if options.penalty is not None:
+            raise ValueError(f"regularization cannot go with method={method!r}")
+        check_count(options.max_iter, "max_iter", 0, saem.MAX_ITERATIONS)
+        hidden = model.hidden(initial)
+        if hidden is not None and method == "cpf-saem":
+            hidden.check_sampler()
 
 
 def _from_a_part(estimate: Estimate) -> Model:

@@ -10,6 +10,7 @@ import numpy as np
 
 from lpem.comparison import Comparison, compare
 from lpem.estimators.estimate import Estimate
+from lpem.inference.information import likelihood_uncertainty
 from lpem.inference.uncertainty import Uncertainty
 from lpem.models.base import Model
 from lpem.models.point import Criterion
@@ -101,7 +102,15 @@ class Result:
     @cached_property
     def uncertainty(self) -> Uncertainty | None:
         """The covariance of the estimate, and what the data cannot tell."""
-        return None
+        return None if self.estimate is None else likelihood_uncertainty(self.estimate)
+
+    @property
+    def trace(self) -> dict[str, Array]:
+        """Name → its value at the start and after each iteration of a likelihood method."""
+        trace = self._fitted("trace").trace
+        if trace is None:
+            raise ValueError(f'only "cpf-saem" and "one-step-ml" keep a trace, not {self.method!r}')
+        return dict(zip(self.params, trace.T, strict=True))
 
     @cached_property
     def residuals(self) -> Any:

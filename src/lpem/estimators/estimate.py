@@ -39,6 +39,7 @@ class Options:
     penalty: Array | None = None
     prefilter: TF | None = None
     rng: Seed = 0
+    particles: int | None = None
     workers: Workers = field(default_factory=Workers)
     progress: Progress = field(default_factory=Progress)
 
@@ -70,6 +71,8 @@ class Estimate:
     #: The method's criterion for each observed sample, without any penalty.
     cost: float = np.nan
     pinned: tuple[str, ...] = ()
+    #: θ at the start and after each iteration of a likelihood method; otherwise None.
+    trace: Array | None = None
 
     @property
     def theta(self) -> Array:
@@ -172,7 +175,11 @@ class Estimate:
             else stage
             for stage in self.stages
         )
-        return replace(self, model=change(self.model), data=data, starts=None, stages=stages)
+        trace = self.trace
+        if trace is not None:
+            trace = np.array([change(with_theta(self.model, row)).theta() for row in trace])
+        model = change(self.model)
+        return replace(self, model=model, data=data, starts=None, stages=stages, trace=trace)
 
     def _from_a_part(self, objective: Objective) -> Array:
         """A better start for a dear criterion, found on an eighth of the data."""

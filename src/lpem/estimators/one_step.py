@@ -60,7 +60,7 @@ def _step(
         step = frame.newton(score.theta, length * score.gradient, score.inverse)
         with suppress(Infeasible, Degenerate):
             trial = evaluate(frame.moved(score.theta, step))
-            before, after = score.gradient @ step, trial.gradient @ step
+            before, after = float(score.gradient @ step), float(trial.gradient @ step)
             gain = trial.value - score.value
             if abs(gain) <= 3 * np.hypot(trial.value.error, score.value.error):
                 gain = (before + after) / 2  # the slopes are far less noisy than the values

@@ -53,7 +53,8 @@ def cpf_saem(start: Estimate) -> Estimate:
     for iteration in range(1, options.max_iter + 1):
         gamma = step_size(iteration)
         average = (1 - gamma) * average + gamma * curvature
-        step = frame.newton(theta, gamma * gradient, np.linalg.inv(average + sampler.ridge))
+        inverse = np.linalg.inv(average + sampler.ridge).astype(float)
+        step = frame.newton(theta, gamma * gradient, inverse)
         for halving in range(_HALVINGS):
             trial = frame.moved(theta, step * 0.5**halving)
             try:

@@ -49,8 +49,14 @@ class Frame(NamedTuple):
 
     def hidden(self, estimate: Estimate) -> Hidden | None:
         """The model's hidden signal; None if y is Gaussian or nothing can be estimated."""
-        theta = np.where(process_variances(estimate.model) & (estimate.theta == 0), 0.0, self.inside(estimate.theta))
-        return with_theta(estimate.model, theta).hidden(estimate.initial) if self.basis.size else None
+        theta = np.where(
+            process_variances(estimate.model) & (estimate.theta == 0),
+            0.0,
+            self.inside(estimate.theta),
+        )
+        return (
+            with_theta(estimate.model, theta).hidden(estimate.initial) if self.basis.size else None
+        )
 
     def inside(self, theta: Array) -> Array:
         """The nearest θ that is clear of the bounds, where a variance would have no density."""

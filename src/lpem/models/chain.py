@@ -18,6 +18,7 @@ from lpem.models.chain_form import form_for
 from lpem.models.chain_point import ChainPoint
 from lpem.models.form import Form
 from lpem.models.layout import Layout, Links
+from lpem.models.likelihood_chain import HiddenChain, is_gaussian
 from lpem.signals import Array, Data, Experiment
 
 __all__ = ["Chain", "Links"]
@@ -128,9 +129,16 @@ class Chain(Model):
 
     def latent(self, experiment: Experiment, initial: str) -> Array:
         """G1 f0(u): the mean of what enters f, shape (N, nx). It needs no later block's values."""
-        identity = (Polynomial([0, 1]),) * len(self.links.G1)
-        front = self.with_links(w=(), f=identity, G2=(), v=(), offset=(0.0,) * len(identity))
+        front = self.front()
         return front.at(front.theta(), initial).mean(experiment).value
+
+    def front(self) -> Self:
+        """The noise-free chain that ends where f begins."""
+        identity = (Polynomial([0, 1]),) * len(self.links.G1)
+        return self.with_links(w=(), f=identity, G2=(), v=(), offset=(0.0,) * len(identity))
+
+    def hidden(self, initial: str) -> HiddenChain | None:
+        return None if is_gaussian(self) else HiddenChain(self, initial)
 
     def realise(
         self, experiment: Experiment, initial: str, rng: np.random.Generator | None
