@@ -199,7 +199,8 @@ class Objective:
             point = self.model.at(theta, self.initial)
             if point.states:
                 warm = self._warm if self._states is None else self._states.values
-                self._states = anchored(point, self.errors, self.data.experiments, warm)
+                linear = isinstance(self.model, Chain) and not self.model.links.f
+                self._states = anchored(point, self.errors, self.data.experiments, warm, linear)
 
     def _renewed(self, theta: Array, value: float) -> bool:
         """Suit the approximations and the prior to θ, and say if that calls for another run."""

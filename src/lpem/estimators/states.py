@@ -144,16 +144,27 @@ def settle(
 
 
 def anchored(
-    point: Point, errors: Errors, experiments: Sequence[Experiment], warm: Array | None
+    point: Point,
+    errors: Errors,
+    experiments: Sequence[Experiment],
+    warm: Array | None,
+    linear: bool,
 ) -> States:
-    """Settled states under a prior that suits `point`, searched from equilibrium and `warm`."""
+    """Settled states under a prior that suits `point`.
+
+    Unless the errors are `linear` in the state, a second search starts from `warm`, or else from
+    the equilibrium for the mean input: the one for u[0] may lie deep in a saturation.
+    """
     centre = np.array([point.equilibrium(e) for e in experiments])
     spread = np.array([point.state_spread(e) for e in experiments])
     parts = heads(point, errors, experiments)
     stiffness = np.full(len(parts), WIDTH**-2)
     cold = States(centre, spread, stiffness, np.zeros((len(parts), spread.shape[2])))
     states, fit = settle(point, errors, parts, cold, adapt=True)
-    if warm is not None:
+    if not linear:
+        if warm is None:
+            levels = (Experiment(e.u.mean(axis=0, keepdims=True), e.y[:1]) for e in parts)
+            warm = np.array([point.equilibrium(level) for level in levels])
         z = (np.linalg.pinv(spread) @ (warm - centre)[..., None])[..., 0]
         other, other_fit = settle(point, errors, parts, cold._replace(z=z), adapt=True)
         wins = other_fit + other.prior < fit + states.prior
