@@ -6,15 +6,19 @@ from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Sigmoid, Spline
 from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
+from lpem.equivalents import bla
+from lpem.estimators.curve import check_jacobian
 from lpem.estimators.nonparametric import frequency_response
 from lpem.fitting import fit
 from lpem.io.reading import read
 from lpem.models.hidden import Degenerate
+from lpem.models.linear import armax, arx, bj, oe
 from lpem.models.moments import Moments
 from lpem.models.simulator import Simulator
 from lpem.models.state_space import StateSpace
 from lpem.models.structures import Hammerstein, HammersteinWiener, Wiener, WienerHammerstein
 from lpem.problem import Problem
+from lpem.regression import nls
 from lpem.result import ConvergenceWarning, Result
 
 __version__ = "0.1.0"
@@ -40,10 +44,17 @@ __all__ = [
     "StateSpace",
     "Wiener",
     "WienerHammerstein",
+    "armax",
+    "arx",
+    "bj",
+    "bla",
+    "check_jacobian",
     "datasets",
     "fit",
     "fit_many",
     "frequency_response",
     "linalg",
+    "nls",
+    "oe",
     "read",
 ]

@@ -246,7 +246,7 @@ def check_jacobian(
     bounds: Mapping[str, Any] | None = None,
     tolerance: float = 1e-6,
 ) -> JacobianCheck:
-    """Compare `jac(x, p)` with numerical derivatives of `fn(x, p)` at `params`, as `nls` takes them.
+    """Compare `jac(x, p)` with numerical derivatives of `fn(x, p)` at `params`.
 
     Examples
     --------

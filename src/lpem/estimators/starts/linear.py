@@ -283,9 +283,9 @@ def _distinct(fits: Reduced) -> list[Array]:
     """The best fit, and up to two others that lie in other valleys and are nearly as good."""
     thetas, misfit = [fits.theta[0]], fits.misfit.tolist()
     for theta, cost, before in zip(fits.theta[1:], misfit[1:], misfit, strict=False):
-        if before + 0.3 < cost < 1.2 * misfit[0] + 5 and len(thetas) < 3:
-            if min(np.abs(theta - other)[: fits.poles].max() for other in thetas) > 0.05:
-                thetas.append(theta)
+        near = before + 0.3 < cost < 1.2 * misfit[0] + 5 and len(thetas) < 3
+        if near and min(np.abs(theta - other)[: fits.poles].max() for other in thetas) > 0.05:
+            thetas.append(theta)
     return thetas
 
 
