@@ -19,7 +19,7 @@ from lpem.models.state_space import StateSpace
 from lpem.models.structures import Hammerstein, HammersteinWiener, Wiener, WienerHammerstein
 from lpem.problem import Problem
 from lpem.regression import nls
-from lpem.result import ConvergenceWarning, Result
+from lpem.result import ConvergenceWarning, Result, load
 
 __version__ = "0.1.0"
 
@@ -54,6 +54,7 @@ __all__ = [
     "fit_many",
     "frequency_response",
     "linalg",
+    "load",
     "nls",
     "oe",
     "read",

@@ -61,6 +61,11 @@ def compare(
     else:
         kind = "mean" if process_noise else "noise-free simulation"
         outputs = _means(model if process_noise else _quiet(model), data, initial, estimate_on)
+    return scored(data, outputs, kind, skip)
+
+
+def scored(data: Data, outputs: list[Array], kind: str, skip: int) -> Comparison:
+    """The outputs of `data` set against `outputs`, which has one (N, ny) for each experiment."""
     measured = np.concatenate([e.y[skip:] for e in data])
     if np.isnan(measured).all(axis=0).any():
         raise ValueError(f"y has no sample left to compare after skip={skip}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,8 @@ class Result:
     estimate: Estimate | None = None
     #: Why `fit_many` could not fit this record, in which case `model` is None.
     error: Exception | None = None
+    #: Of the data, if known. It is only kept and saved; `lpem fit` takes it from the file.
+    sample_time: float | None = None
 
     @classmethod
     def of(cls, estimate: Estimate) -> Result:
@@ -166,6 +169,15 @@ class Result:
         summary.table = table
         return summary
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model, the estimates and their covariance as JSON, for `lpem.load`.
+
+        The file holds no data and no code. It is replaced whole or not at all.
+        """
+        from lpem.io.saving import write_result
+
+        write_result(self, path)
+
     def __repr__(self) -> str:
         state = "converged" if self.converged else "NOT CONVERGED"
         values = ", ".join(f"{name}={value:.6g}" for name, value in self.params.items())
@@ -208,3 +220,31 @@ class Result:
             return set()
         rows = zip(self.params.items(), parameters.lower, parameters.upper, strict=True)
         return {name for (name, value), *ends in rows if value in ends}
+
+
+def load(path: str | PathLike[str], functions: Any = None) -> Result:
+    """The result that `Result.save` wrote, without its data. No code in the file is run.
+
+    Parameters
+    ----------
+    path : path
+    functions : mapping, list or callable, optional
+        For a model that holds your own functions: those functions again, under their own names
+        or those of their arguments, such as `{"mean": ..., "cov": ...}`.
+
+    Examples
+    --------
+    >>> import lpem
+    >>> def line(x, p):
+    ...     return p["slope"] * x
+    >>> path = getfixture("tmp_path") / "line.json"
+    >>> lpem.nls(line, [1, 2, 3], [2.1, 3.9, 6.0], {"slope": 1}).save(path)
+    >>> load(path, functions=line).model([10]).round(1)
+    array([19.9])
+    """
+    from lpem.io.saving import read_result
+
+    fields, uncertainty = read_result(path, functions)
+    result = Result(**fields)
+    result.uncertainty = uncertainty
+    return result
