@@ -61,7 +61,7 @@ def run(options: Namespace) -> int:
         "'off by' is the distance from the truth in standard errors.",
         f"Ignoring the process noise flattens f: its slope is {_slope_error(naive, true):+.0%} "
         f"off, against {_slope_error(result, true):+.1%}.",
-        f"RMSE of the noise-free output for a new input: {theirs:.2g} ignoring w, {ours:.2g} with it.",
+        f"Noise-free RMSE for a new input: {theirs:.2g} ignoring w, {ours:.2g} with it.",
     ]
     header = ["parameter", "truth", "estimate", "off by", "ignoring w", "off by"]
     print(Table(["Beside the truth, under the same pins"], header, rows, notes).text())

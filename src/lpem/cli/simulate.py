@@ -81,7 +81,7 @@ def _write(file: TextIO, measured: Measurement, predicted: Any) -> None:
     columns = [column for signal in signals for column in signal]
     for start in range(0, max(map(len, columns)), 2**16):
         chunks = (column[start : start + 2**16] for column in columns)
-        writer.writerows(zip_longest(*(np.where(np.isnan(c), None, c) for c in chunks)))  # type: ignore[call-overload]
+        writer.writerows(zip_longest(*(np.where(np.isnan(c), None, c) for c in chunks)))
 
 
 def _channels(signal: Any) -> list[Sequence[Any]]:

@@ -176,8 +176,8 @@ def _state_space(model: StateSpace) -> Arguments:
 
 def _curve(curve: Curve) -> Arguments:
     p = curve.parameters
-    rows = zip(p.names, p.lower, p.upper, strict=True)
-    params = [Param(name, None, ends if np.isfinite(ends).any() else None) for name, *ends in rows]
+    rows = zip(p.names, zip(p.lower, p.upper, strict=True), strict=True)
+    params = [Param(name, None, ends if np.isfinite(ends).any() else None) for name, ends in rows]
     return {"fn": _Code(curve.fn), "params": params}
 
 

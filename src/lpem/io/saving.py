@@ -27,7 +27,7 @@ VERSION = 1
 MAX_BYTES = 2**26
 MAX_PARAMETERS = 2000
 _MAX_WARM_UP = 2**20
-_FIT = {
+_FIT: dict[str, Any] = {
     "method": str,
     "converged": bool,
     "message": str,
@@ -131,9 +131,9 @@ def _damage(path: Any) -> Iterator[None]:
 
 
 def _read_fit(fit: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, kind in _FIT.items():
-        value = fit[name]
+        value: Any = fit[name]
         if type(value) is not kind or (kind is list and not all(isinstance(v, str) for v in value)):
             raise TypeError(f"{name} is {value!r}")
         fields[name] = tuple(value) if kind is list else value
