@@ -13,7 +13,7 @@ class Bank:
     def innovations(self, measured: Array, z: Array) -> Array: ...
 
 class MarginalFilter:
-    sampled: bool
+    sampled: int
     clipped: bool
     def __init__(
         self,
@@ -27,7 +27,7 @@ class MarginalFilter:
         coarse: int,
         cut: float,
     ) -> None: ...
-    def run(self, particles: int, merge_from: int, discount: float, seed: int) -> Array | None: ...
+    def run(self, samples: int, particles: int, merge_from: int, discount: float, seed: int) -> Array | None: ...
 
 def conditional_chain(
     hidden: Bank,

@@ -42,8 +42,10 @@ cdef class MarginalFilter:
     cdef double[::1] weights, child_weights, sums, pairs
     cdef index[::1] nodes
     cdef uint64_t seed
-    #: Whether the last run resampled, and whether its weight reached an end of the nodes.
-    cdef readonly bint sampled, clipped
+    #: Of the last run: the samples up to its last resampling, and whether its weight reached an
+    #: end of the nodes.
+    cdef readonly index sampled
+    cdef readonly bint clipped
 
     def __init__(self, Bank hidden, Bank output, m, r, x, log_weights, f, index coarse, double cut):
         self.hidden, self.output, self.m, self.r = hidden, output, m, r
@@ -60,8 +62,9 @@ cdef class MarginalFilter:
         self.scratch = np.zeros((4, self.width))
         self.pairs = np.empty(4096)
 
-    def run(self, index particles, index merge_from, double discount, uint64_t seed):
-        """Terms (N, L): log p(r[t] | past) in lane 0, and its change in each other lane.
+    def run(self, index samples, index particles, index merge_from, double discount,
+            uint64_t seed):
+        """Terms (samples, L): log p(r[t] | past) in lane 0, and its change in each other lane.
 
         The Gaussians' normalising constants are left out. Pairs are merged from sample
         `merge_from` on. Resampling multiplies α by `discount`, which bounds its variance.
@@ -69,13 +72,13 @@ cdef class MarginalFilter:
         """
         cdef index t, room = max(particles, <index>MAX_MERGED)
         cdef bint merge
-        result = np.empty((self.m.shape[0], self.lanes))
-        totals = np.empty(self.m.shape[0])
+        result = np.empty((samples, self.lanes))
+        totals = np.empty(samples)
         cdef double[:, ::1] terms = result
         cdef double[::1] total = totals
         self.rows, self.children = np.zeros((2, room, self.width))
         self.weights, self.child_weights, self.sums = np.ones((3, room))
-        self.count, self.seed, self.sampled, self.clipped = 1, seed, False, False
+        self.count, self.seed, self.sampled, self.clipped = 1, seed, 0, False
         with nogil:
             for t in range(terms.shape[0]):
                 interruptible(t, 16)
@@ -246,7 +249,7 @@ cdef class MarginalFilter:
         cdef index J = self.chosen, i, j, kept = 0, drawn = 0, offspring, placed, copies
         cdef double reach = uniform(&self.seed), within, scale
         cdef double* row
-        self.sampled = True
+        self.sampled = t + 1
         for i in range(self.count):
             reach += self.sums[i] * (particles / total)
             offspring = min(<index>reach, particles) - drawn

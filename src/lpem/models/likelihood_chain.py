@@ -93,23 +93,31 @@ class HiddenChain(Hidden):
         self, thetas: Array, experiment: Experiment, particles: int, rng: np.random.Generator
     ) -> Array:
         system = self._system(thetas, experiment)
-        merge_from = self._merge_from(system, thetas)
+        merge_from, N = self._merge_from(system, thetas), len(experiment)
+
+        def run(samples: int) -> Array:
+            terms = kernel.run(samples, particles, merge_from, DISCOUNT, int(rng.integers(2**63)))
+            if terms is None:
+                raise Degenerate("one sample leaves x too uncertain beside the measurement noise")
+            return terms
+
         for widening in (1, 2, 4):
-            kernel = self._kernel(system, widening * _REACH, merge_from < len(experiment))
-            runs = [kernel.run(particles, merge_from, DISCOUNT, int(rng.integers(2**63)))]
+            kernel = self._kernel(system, widening * _REACH, merge_from < N)
+            first = run(N)
             if not kernel.clipped:
                 break
         else:
             raise Degenerate(f"some y needs w beyond {4 * _REACH:.0f} standard deviations")
-        for seed in rng.integers(2**63, size=(RUNS - 1) * kernel.sampled).tolist():
-            runs.append(kernel.run(particles, merge_from, DISCOUNT, seed))
-        if any(run is None for run in runs):
-            raise Degenerate("one sample leaves x too uncertain beside the measurement noise")
+        runs = np.tile(first, (RUNS if kernel.sampled else 1, 1, 1))
+        # Once quadrature has taken over, the runs soon forget how their draws differed.
+        random = min(kernel.sampled + 100, N)
+        for other in runs[1:]:
+            other[:random] = run(random)
         constants = np.zeros_like(system.m)
         for precision in (system.hidden.precision, system.output.precision):
             constants += np.log(np.where(precision > 0, precision / (2 * np.pi), 1.0)) / 2
         constants[:, 1:] -= constants[:, :1]
-        return np.array(runs) + constants
+        return runs + constants
 
     def check_sampler(self) -> None:
         if self.filtered:
