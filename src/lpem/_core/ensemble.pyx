@@ -3,7 +3,7 @@
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
-from scipy.linalg.cython_blas cimport ddot, dgemv
+from scipy.linalg.cython_blas cimport daxpy, ddot, dgemv
 
 from lpem._core.callback cimport Callback
 
@@ -57,6 +57,13 @@ cdef inline uint64_t _mix(uint64_t z) noexcept nogil:
     return z ^ (z >> 31)
 
 
+cdef _aligned(int rows, int columns):
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    cdef double[::1] room = np.zeros(rows * columns + 8)
+    cdef int skip = (64 - <size_t>&room[0] % 64) // sizeof(double)
+    return np.asarray(room)[skip : skip + rows * columns].reshape(rows, columns)
+
+
 cdef class Tally:
     """Takes one entry of `size` realisations at a time, and keeps only the last `width`.
 
@@ -73,25 +80,26 @@ cdef class Tally:
         self.size, self.width = size, width
         self._mean = self.mean = np.empty(entries)
         self._band = self.band = np.zeros((entries, width))
-        self.ring, self.products = np.zeros((width, size)), np.empty(width)
-        self.ones = np.ones(size)
+        self.ring, self.products = _aligned(width, (size + 7) // 8 * 8), np.empty(width)
+        self.ones = _aligned(1, size)[0]
+        self.ones[:] = 1.0
 
     cdef bint add(self, double* y) noexcept nogil:
         """Returns whether the entry is finite and of a size that can be squared."""
         cdef Py_ssize_t i = self.count
-        cdef int m, k, slot, size = self.size, width = self.width
+        cdef int k, slot, size = self.size, width = self.width, stride = self.ring.shape[1]
         cdef double mean = ddot(&size, y, &UNIT, &self.ones[0], &UNIT) / size
-        cdef double share = 1.0 / size, zero = 0
+        cdef double shift = -mean, share = 1.0 / size, zero = 0
         self._mean[i] = mean
         self.count += 1
         if not width:
             return mean * mean < DIVERGED
         slot = i % width
         cdef double* centred = &self.ring[slot, 0]
-        for m in range(size):
-            centred[m] = y[m] - mean
+        memcpy(centred, y, sizeof(double) * size)
+        daxpy(&size, &shift, &self.ones[0], &UNIT, centred, &UNIT)
         dgemv(
-            "T", &size, &width, &share, &self.ring[0, 0], &size, centred, &UNIT,
+            "T", &size, &width, &share, &self.ring[0, 0], &stride, centred, &UNIT,
             &zero, &self.products[0], &UNIT,
         )
         for k in range(width):
@@ -120,14 +128,13 @@ cdef class _Run:
     cdef long long first
 
     cdef int advance(self, long long begin, long long end) except -1 nogil:
-        cdef int nx = self.f.nx, size = self.f.size, total = nx * size, i, j, m
+        cdef int nx = self.f.nx, size = self.f.size, total = nx * size, i, j
         cdef int noises = self.root.shape[1], samples = self.f.samples
         cdef long long t, sample
         cdef double gain
         cdef double* x = &self.x[0, 0]
         cdef double* moved = &self.moved[0, 0]
         cdef double* z = &self.z[0]
-        cdef double* row
         for t in range(begin, end):
             sample = t if t >= 0 else samples - 1 - (-1 - t) % samples
             if t >= 0:
@@ -149,10 +156,8 @@ cdef class _Run:
                 else:
                     self.lattice.draw(z, t * noises + j)
                 for i in range(nx):
-                    gain, row = self.root[i, j], moved + i * size
-                    if gain != 0:
-                        for m in range(size):
-                            row[m] += gain * z[m]
+                    gain = self.root[i, j]
+                    daxpy(&size, &gain, z, &UNIT, moved + i * size, &UNIT)
             x, moved = moved, x
         if x != &self.x[0, 0]:
             memcpy(moved, x, sizeof(double) * total)
@@ -176,8 +181,9 @@ def propagate(Callback f, Callback g, x, root, noise, long long first, long long
     cdef _Run run = _Run()
     cdef long long begin, end
     run.f, run.g, run.tally, run.first, run.root = f, g, tally, first, root
-    run.x, run.moved = x, np.empty_like(x)
-    run.y, run.z = np.empty((g.rows, g.size)), np.empty(g.size)
+    run.x, run.moved = _aligned(f.nx, f.size), _aligned(f.nx, f.size)
+    run.y, run.z = _aligned(g.rows, g.size), _aligned(1, g.size)[0]
+    np.asarray(run.x)[...] = x
     run.shocked = not isinstance(noise, Lattice)
     if run.shocked:
         run.shocks = noise
@@ -191,3 +197,4 @@ def propagate(Callback f, Callback g, x, root, noise, long long first, long long
         else:
             run.advance(begin, end)
         PyErr_CheckSignals()
+    x[...] = np.asarray(run.x)

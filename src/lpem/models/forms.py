@@ -120,7 +120,7 @@ class Banded(Form):
         return L
 
     def _predict(self, columns: Array, steps: int) -> tuple[Array, Array]:
-        predicted, var = np.zeros_like(columns), band_entries(self.values, *self._blocks())
+        predicted, var = np.zeros_like(columns), _entries(self.values, *self._blocks())
         seen = self.seen.view(np.uint8)
         stacked.predict_moving_average(self._factors, seen, columns, self.ny, steps, predicted, var)
         return predicted, var
@@ -164,7 +164,7 @@ class Autoregressive(Form):
         return sigma
 
 
-def band_entries(band: Array, rows: Any, columns: Any) -> Array:
+def _entries(band: Array, rows: Any, columns: Any) -> Array:
     """Σ[rows, columns] from its band, and zero outside it."""
     lags, width = np.abs(rows - columns), band.shape[1]
     return np.where(lags < width, band[np.maximum(rows, columns), np.minimum(lags, width - 1)], 0.0)

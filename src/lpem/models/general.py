@@ -115,12 +115,16 @@ class GeneralPoint(Point):
     ) -> Array:
         """∂fn/∂x, with x on the last axis. `fn` gives NaN where it is not defined."""
 
+    def reach(self, experiment: Experiment, start: Array) -> int:
+        """The first samples, to which a small change of `start` is confined."""
+        return len(experiment)
+
     def mean(
         self, experiment: Experiment, start: Array | None = None, by_state: bool = False
     ) -> Jet:
         start = self._start(experiment, start)
         value = self.first(self.theta, experiment, start)
-        return self._jet(lambda th, x0: self.first(th, experiment, x0), value, start, by_state)
+        return Jet(value, self._lanes(self.first, value, experiment, start, by_state))
 
     def predict(
         self, experiment: Experiment, columns: Array, start: Array | None = None, steps: int = 1
@@ -135,13 +139,14 @@ class GeneralPoint(Point):
     ) -> tuple[Jet, Jet]:
         start = self._start(experiment, start)
 
-        def moved(theta: Array, x0: Array | None) -> Array:
-            return _errors(experiment.y, *self.both(theta, experiment, x0), sequential)
-
         value = _errors(experiment.y, *self._moments(experiment, start), sequential)
         # In units of the error's deviation, e and λ weigh alike in the choice of a step.
         scale = np.array([np.sqrt(value[1]), value[1]])
-        lanes = self._jet(lambda *at: moved(*at) / scale, value / scale, start, by_state).lanes
+
+        def moved(theta: Array, part: Experiment, x0: Array | None) -> Array:
+            return _errors(part.y, *self.both(theta, part, x0), sequential) / scale[:, : len(part)]
+
+        lanes = self._lanes(moved, value / scale, experiment, start, by_state)
         lanes *= scale[..., None]
         return Jet(value[0], lanes[0]), Jet(value[1], lanes[1])
 
@@ -169,41 +174,52 @@ class GeneralPoint(Point):
         key = None if x0 is None else x0.tobytes()
         return self.kept(experiment, "moments", lambda: self.both(self.theta, experiment, x0), key)
 
-    def _jet(
+    def _lanes(
         self,
-        fn: Callable[[Array, Array | None], Array],
+        fn: Callable[[Array, Experiment, Array | None], Array],
         value: Array,
+        experiment: Experiment,
         start: Array | None,
         by_state: bool,
-    ) -> Jet:
-        moving = np.flatnonzero(self.directions.any(axis=1))
-        count, state = len(moving), start if by_state and start is not None else np.empty(0)
-        if not count + len(state):
-            return Jet(value, np.zeros((*value.shape, self.directions.shape[1])))
-        refusals = []
+    ) -> Array:
+        """The derivatives of `fn`, whose `value` has the shape (..., N, ny)."""
+        moving, count = np.flatnonzero(self.directions.any(axis=1)), self.directions.shape[1]
+        lanes = np.zeros((*value.shape, count + self.states * by_state))
 
         def along(x: Array) -> Array:
             theta = self.theta.copy()
-            theta[moving] = x[:count]
+            theta[moving] = x
+            return fn(theta, experiment, start)
+
+        if len(moving):
+            lower, upper = self.model.parameters.lower[moving], self.model.parameters.upper[moving]
+            slopes = self._checked_slopes(along, self.theta[moving], value, lower, upper)
+            lanes[..., :count] = np.tensordot(slopes, self.directions[moving], 1)
+        if by_state and start is not None:
+            reach, free = self.reach(experiment, start), np.full(len(start), np.inf)
+            head = experiment if reach >= len(experiment) else experiment.head(reach)
+            lanes[..., :reach, :, count:] = self._checked_slopes(
+                lambda x0: fn(self.theta, head, x0), start, value[..., :reach, :], -free, free
+            )
+        return lanes
+
+    def _checked_slopes(
+        self, fn: Callable[[Array], Array], x: Array, value: Array, lower: Array, upper: Array
+    ) -> Array:
+        cause = ""
+
+        def defined(x: Array) -> Array:
+            nonlocal cause
             try:
-                return fn(theta, x[count:] if len(state) else start)
+                return fn(x)
             except Infeasible as error:
-                refusals.append(error)
+                cause = f": {error}"
                 return np.full(value.shape, np.nan)
 
-        parameters, free = self.model.parameters, np.full(len(state), np.inf)
-        slopes = self.slopes(
-            along,
-            np.concatenate([self.theta[moving], state]),
-            value,
-            np.concatenate([parameters.lower[moving], -free]),
-            np.concatenate([parameters.upper[moving], free]),
-        )
+        slopes = self.slopes(defined, x, value, lower, upper)
         if not np.isfinite(slopes).all():
-            cause = f": {refusals[-1]}" if refusals else ""
             raise Infeasible(f"the moments have no derivative at these values{cause}")
-        lanes = np.tensordot(slopes[..., :count], self.directions[moving], 1)
-        return Jet(value, np.concatenate([lanes, slopes[..., count:]], axis=-1))
+        return slopes
 
 
 def seen_entries(experiment: Experiment, mean: Array) -> Any:

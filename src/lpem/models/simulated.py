@@ -14,8 +14,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+from scipy.linalg.lapack import dtrtri
 
-from lpem.models.forms import Autoregressive, Form, band_entries
+from lpem.models.forms import Autoregressive, Form
 from lpem.models.general import GeneralModel, GeneralPoint, seen_entries
 from lpem.models.grid import Grid
 from lpem.signals import Array, Data, Experiment, check_count
@@ -27,7 +28,7 @@ _AUTOMATIC_BAND = 32
 _MEAN_SHARE, _SHARE = 4e-4, 3e-3
 #: The share of the prediction error's variance that a shorter band may give up.
 _BAND_LOSS = 5e-4
-_WINDOWS = 96
+_WINDOWS = 64
 _PILOT_SAMPLES = 512
 _PILOT_SEEDS = (2**32, 2**32 + 1)
 
@@ -48,8 +49,9 @@ class Plan:
     streams: Mapping[int, int] = field(default_factory=dict)
     #: For a simulation that jumps with θ; None if not chosen yet.
     grid: Grid | None = None
-    #: Where the plan was made.
+    #: Where the plan was made, and `Point.memory` there.
     theta: Any = None
+    memory: int = 2**62
 
 
 class SimulatedModel(GeneralModel):
@@ -94,7 +96,8 @@ class SimulatedModel(GeneralModel):
         if old is not None and np.all(np.abs(theta - old.theta) <= 0.1 * np.abs(old.theta)):
             return self
         longest, samples = max(data, key=len), sum(map(len, data))
-        point, size = self.at(theta, initial), self.size_for(0, samples)
+        point = self.at(theta, initial)
+        size = self.size_for(0 if old is None else min(old.size, 1000), samples)
         warm_up, grid = point.warm_up(longest), point.grid(longest)
         plan = Plan(size, size, warm_up=warm_up)
         for _ in range(2):  # few realisations can only show the worth of few lags
@@ -120,7 +123,11 @@ class SimulatedModel(GeneralModel):
         plan = Plan(
             mean_size, max(needed, mean_size), lags, warm_up, 0, streams, grid, theta.copy()
         )
-        return self._copy(plan=plan)
+        frozen = self._copy(plan=plan)
+        if point.states:
+            reach = frozen.at(theta, initial).reach(longest, point.equilibrium(longest))
+            frozen = self._copy(plan=replace(plan, memory=2 * reach))
+        return frozen
 
 
 class SimulatedPoint(GeneralPoint):
@@ -141,6 +148,10 @@ class SimulatedPoint(GeneralPoint):
 
         Without lags the band is empty. With `samples`, it may stop after that many.
         """
+
+    @property
+    def memory(self) -> int:
+        return super().memory if self.model.plan is None else self.model.plan.memory
 
     def warm_up(self, experiment: Experiment) -> int:
         """Samples to run before the record starts."""
@@ -242,16 +253,20 @@ class Pilot:
         n, width = band.shape
         ends = np.unique(np.linspace(min(width, n) - 1, n - 1, _WINDOWS).astype(int))
         # Each window lists an entry and then its past, latest first.
-        entries = ends[:, None] - np.arange(min(width, n))
-        rows, columns = entries[:, :, None], entries[:, None, :]
-        sigma = np.array([band_entries(run[1], rows, columns) for run in (one, other)])
+        ages = np.arange(min(width, n))
+        entries = ends[:, None] - ages
+        offsets = np.abs(ages[:, None] - ages) - width * np.minimum.outer(ages, ages)
+        places = width * ends[:, None, None] + offsets
+        sigma = np.array([run[1].take(places) for run in (one, other)])
         # As correlations, with a ridge: a model without measurement noise may be singular.
         scale = np.sqrt(np.einsum("rwii->wi", sigma) / 2)
         scale[scale == 0] = np.inf
-        self.sigma = sigma / (scale[:, :, None] * scale[:, None, :]) + 1e-9 * np.eye(len(entries.T))
+        self.sigma = sigma / (scale[:, :, None] * scale[:, None, :]) + 1e-9 * np.eye(len(ages))
         self.gap = (mean - other[0]).ravel()[entries] / scale
         # weights[run, window, k] gives the error of the regression on the k latest entries.
-        whitener = np.linalg.inv(np.linalg.cholesky(self.sigma[..., 1:, 1:]))
+        whitener = np.linalg.cholesky(self.sigma[..., 1:, 1:])
+        for factor in (*whitener[0], *whitener[1]) if whitener.size else ():
+            factor[:] = dtrtri(factor, lower=True)[0]
         self.weights = np.zeros_like(self.sigma)
         self.weights[..., 0] = 1
         self.weights[..., 1:, 1:] = -np.cumsum(whitener @ self.sigma[..., 1:, :1] * whitener, -2)
@@ -269,7 +284,7 @@ class Pilot:
     def shares(self, lags: int) -> tuple[float, float]:
         """The variance that one run adds to the whitened errors: through μ, and in all."""
         weights = self.weights[:, :, min((lags + 1) * self.ny, self.weights.shape[2]) - 1]
-        var = np.einsum("rwi,rwij,rwj->rw", weights, self.sigma, weights)
+        var = np.sum(weights[..., None, :] @ self.sigma * weights[..., None, :], axis=(2, 3))
         a, b = weights / np.sqrt(var)[..., None]
         by_mean = np.mean(np.sum(a * self.gap, axis=1) ** 2) / 2
         by_sigma = np.einsum("wi,wij,wj->", a - b, self.sigma.mean(axis=0), a - b) / (2 * len(a))

@@ -251,6 +251,26 @@ class StateSpacePoint(SimulatedPoint):
             reach = np.maximum(reach, np.sqrt(np.mean((x - rest) ** 2, axis=1)))
         return np.diag(3 * np.where(reach > 0, reach, np.maximum(np.abs(rest[:, 0]), 1.0)))
 
+    def reach(self, experiment: Experiment, start: Array) -> int:
+        plan, samples = self.model.plan, len(experiment)
+        if plan is None or plan.lags is None:  # then a part of the record gets a plan of its own
+            return samples
+        nudge = 1e-4 * (np.abs(start) + (start == 0)) * np.sqrt(np.arange(2, self.states + 2))
+        ensembles = [np.repeat(x[:, None], 31, axis=1) for x in (start, start + nudge)]
+        first, last = 0, 48
+        while 4 * last < samples:
+            try:
+                for x in ensembles:
+                    tally = Tally((last - first) * self.model.ny, 31, 0)
+                    self.run(self.system, experiment.u, x, lattice(31, 0), first, last, tally)
+            except Infeasible:
+                break
+            gaps = np.abs(ensembles[0] - ensembles[1]).max(axis=1)
+            if np.all(gaps <= 1e-7 * nudge + 1e-14 * np.abs(ensembles[0]).max(axis=1)):
+                return last + plan.lags
+            first, last = last, 3 * last // 2
+        return samples
+
     def origin(self, system: System, experiment: Experiment, start: Array | None) -> Array:
         """The mean of the first state, which under "periodic" is that of the warm-up."""
         if system.x0 is not None:
