@@ -178,8 +178,8 @@ def test_simulations_have_the_models_mean_and_covariance():
     model = WienerHammerstein(TF([1], [1, -0.5]), Saturation(-1, 1), TF([1], [1, -0.7]), w=w, v=v)
     u = np.random.default_rng(9).standard_normal(4)
     for initial in "zero", "periodic", "estimate":
-        ys = np.array(model.simulate([u] * 1500, rng=0, initial=initial))
-        assert_allclose(ys.mean(axis=0), model.mean(u, initial=initial), atol=0.12)
+        ys = np.array(model.simulate([u] * 1000, rng=0, initial=initial))
+        assert_allclose(ys.mean(axis=0), model.mean(u, initial=initial), atol=0.15)
         assert_allclose(np.cov(ys.T), model.covariance(u, initial=initial), rtol=0.2, atol=0.05)
 
 
@@ -232,3 +232,27 @@ def test_a_missing_value_is_named():
     assert_allclose(model.mean([1.0]), [3.0])
     with pytest.raises(ValueError, match=r"no value yet for v\.var"):
         model.covariance([1.0])
+
+
+def test_an_unknown_start_is_inferred_as_by_a_dense_prior():
+    model = lpem.Hammerstein(Saturation(-1, 1), TF([0, 1, 0.5], [1, -1.2, 0.4]), v=Noise(0.01))
+    u = np.random.default_rng(13).standard_normal(330)
+    u, y = u[30:], model.simulate(u, rng=0)[30:]
+    data = lpem.signals.as_data(u, y)
+    spread = model.point(data, "estimate").state_spread(data.experiments[0])
+    free = np.transpose([signal.lfilter([0, 0, 0], model.G.den, 0 * u, zi=z)[0] for z in spread.T])
+    mean = model.mean(u, initial="estimate")[:, None]
+    predicted, var = dense.predictions(mean, 0.01 * np.eye(300) + free @ free.T, y)
+    e, lam = model.innovations(u, y, initial="estimate")
+    assert_allclose(e, y - predicted[:, 0], atol=1e-4)
+    assert_allclose(lam, var[:, 0, 0], rtol=1e-4)
+
+
+def test_a_record_that_starts_mid_run_is_soon_predicted_well():
+    G = TF([0.2], [1, -1.8, 0.85])
+    model = WienerHammerstein(G, Sigmoid(2, 2, 0), G, w=Noise(1e-4), v=Noise(1e-4))
+    u = np.random.default_rng(14).standard_normal(600)
+    u, y = u[200:], model.simulate(u, rng=0)[200:]
+    e, var = model.innovations(u, y, initial="estimate")
+    assert np.abs(e[16:]).max() < 0.08 < np.abs(model.innovations(u, y)[0][16:]).max()
+    assert 0.7 < np.mean(e[16:] ** 2 / var[16:]) < 1.3

@@ -21,7 +21,7 @@ cdef struct Kalman:
     double* x         # [signal][r]
     double* next      # rows
     double* W
-    double* Z
+    double* diagonal  # of P, a step earlier
     double* gains     # [channel][rows], with the pivot λ on the diagonal
     double* prior     # [channel][channel]: the block of Λ
     # A system without w has constant gains once P has converged.
@@ -57,42 +57,65 @@ cdef inline column times(number a, column x) noexcept nogil:
 
 
 cdef inline void product(
-    System* s, number* source, int step, int width, bint second, number* out
+    System* s, const double* source, const double* base, double* out
 ) noexcept nogil:
+    """out = M·source + base, for plain numbers: whole rows at a time, two vectors wide."""
+    cdef Py_ssize_t i, j, e, ld = s.ld
+    cdef const int* starts = s.starts
+    cdef const int* used = s.used
+    cdef const double* M
+    cdef const vec* row
+    cdef vec left, right
+    cdef double entry
+    for j in range(ld // (2 * WIDTH)):
+        for i in range(s.rows):
+            M, left, right = s.M + i * ld, ZERO, ZERO
+            if base != NULL:
+                left, right = (<vec*>(base + i * ld))[2 * j], (<vec*>(base + i * ld))[2 * j + 1]
+            for e in range(starts[i], starts[i + 1]):
+                entry, row = M[used[e]], <vec*>(source + used[e] * ld) + 2 * j
+                left, right = left + entry * row[0], right + entry * row[1]
+            (<vec*>(out + i * ld))[2 * j], (<vec*>(out + i * ld))[2 * j + 1] = left, right
+
+
+cdef inline void dual_product(System* s, const vec* source, bint second, vec* out) noexcept nogil:
     """The first product, out = (M·source)ᵀ, or the lower triangle of out = M·source + Q."""
-    cdef int i, j, k, e, ld = s.ld, block = WIDTH if number is double else 4
-    cdef number* M = <number*>s.M
-    cdef number* Q = <number*>s.Q
-    cdef number* row
+    cdef Py_ssize_t i, j, k, e, ld = s.ld
+    cdef const int* starts = s.starts
+    cdef const int* used = s.used
+    cdef const vec* M
+    cdef const vec* row
     cdef vec total[4]
     for i in range(s.rows):
-        j = 0
-        while j < (i + 1 if second else width):
-            for k in range(1 if number is double else 4):
-                total[k] = (<vec*>(Q + i * ld + j))[k] if second else ZERO
-            for e in range(s.starts[i], s.starts[i + 1]):
-                row = source + s.used[e] * step + j
-                if number is double:
-                    total[0] += M[i * ld + s.used[e]] * (<vec*>row)[0]
-                else:
-                    for k in range(4):
-                        total[k] += mul[vec](M[i * ld + s.used[e]], row[k])
-            for k in range(block):
-                if second:
-                    out[i * ld + j + k] = (<number*>total)[k]
-                else:
-                    out[(j + k) * ld + i] = (<number*>total)[k]
-            j += block
+        M = <vec*>s.M + i * ld
+        for j in range(((i + 1 if second else s.r) + 3) // 4):
+            for k in range(4):
+                total[k] = (<vec*>s.Q)[i * ld + 4 * j + k] if second else ZERO
+            for e in range(starts[i], starts[i + 1]):
+                row = source + used[e] * ld + 4 * j
+                for k in range(4):
+                    total[k] = total[k] + first(M[used[e]]) * row[k]
+                    total[k] = total[k] + (<double*>(row + k))[0] * lanes_of(M[used[e]])
+            for k in range(4):
+                out[i * ld + 4 * j + k if second else (4 * j + k) * ld + i] = total[k]
 
 
 cdef inline void congruence(System* s, int n, number* P, number* W, number* Z) noexcept nogil:
-    """Z = M P Mᵀ + Q, lower triangle. n ≥ 0 is a small size, with Z and P packed n + 1 wide."""
+    """Z = M P Mᵀ + Q, at least its lower triangle. n ≥ 0 is a small size, packed n + 1 wide."""
     cdef int i, j, k
     cdef number total
     cdef number* M = <number*>s.M
     if n < 0:
-        product(s, P, s.ld, s.r, False, W)
-        product(s, W, s.ld, s.rows, True, Z)
+        if number is double:
+            # P's rows are read from the start of Z's, so that they are aligned.
+            product(s, P - s.ny, NULL, W)
+            for i in range(s.r):
+                for j in range(padded(s.rows) // WIDTH):
+                    (<vec*>(W + (s.ld + i) * s.ld))[j] = strided(W + j * WIDTH * s.ld + s.ny + i, s.ld)
+            product(s, W + s.ld * s.ld, s.Q, Z)
+        else:
+            dual_product(s, P, False, W)
+            dual_product(s, W, True, Z)
         return
     for i in range(n + 1):
         for j in range(n):
@@ -108,14 +131,25 @@ cdef inline void congruence(System* s, int n, number* P, number* W, number* Z) n
 
 
 cdef inline bint absorb(
-    number* Z, int rows, int ld, int channel, double prior, number* gains
+    number* Z, int rows, int ld, int channel, double prior, number* gains, bint whole
 ) noexcept nogil:
-    """Condition Z on one channel: Z −= k λ kᵀ. False if the pivot is not positive."""
+    """Condition Z on one channel: Z −= k λ kᵀ. False if the pivot is not positive.
+
+    Z is `whole`, in rows of full vectors, or else only its lower triangle is kept.
+    """
     cdef int i, j
     cdef number pivot = Z[channel * ld + channel]
     if not value(pivot) > 1e-14 * fabs(prior):
         return False
     pivot = reciprocal(pivot)
+    if number is double:
+        if whole:
+            for i in range(channel + 1, rows):
+                gains[i] = pivot * Z[channel * ld + i]
+            for j in range(padded(rows) // WIDTH):
+                for i in range(channel + 1, rows):
+                    (<vec*>(Z + i * ld))[j] -= gains[i] * (<vec*>(Z + channel * ld))[j]
+            return True
     for i in range(channel + 1, rows):
         Z[channel * ld + i] = Z[i * ld + channel]
         gains[i] = mul(pivot, Z[channel * ld + i])
@@ -167,7 +201,7 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
     cdef int t, i, j
     cdef int ny = s.ny if n < 0 else 1, r = s.r if n < 0 else n, rows = ny + r
     cdef int ld = s.ld if n < 0 else n + 1
-    cdef bint complete, moving
+    cdef bint complete, moving, whole = n < 0 and sizeof(number) == sizeof(double)
     cdef number entry
     # With a fixed size, the state of the recursion stays in registers.
     cdef number small_P[SMALL * (SMALL + 1)]
@@ -176,7 +210,7 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
     cdef number small_gains[SMALL + 1]
     cdef column small_next[SMALL + 1]
     cdef number* P = <number*>s.P if n < 0 else &small_P[0]
-    cdef number* Z = <number*>kf.Z if n < 0 else &small_Z[0]
+    cdef number* Z = P - ny * (ld + 1) if n < 0 else &small_Z[0]
     cdef number* gains = <number*>kf.gains if n < 0 else &small_gains[0]
     cdef number* prior = <number*>kf.prior
     for i in range(n + 1):
@@ -199,18 +233,20 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
             for i in range(ny):
                 gains[i * rows + i] = Z[i * ld + i]
                 if c.seen[t * ny + i]:
-                    if not absorb(Z, rows, ld, i, value(prior[i * ny + i]), gains + i * rows):
+                    entry = prior[i * ny + i]
+                    if not absorb(Z, rows, ld, i, value(entry), gains + i * rows, whole):
                         return t
             if s.nx == 0 and kf.steady_at < 0:
                 moving = not complete
                 for i in range(ny, rows):
                     entry = Z[i * ld + i]
-                    moving |= fabs(value(entry - P[(i - ny) * (ld + 1)])) > 1e-15 * (
+                    moving |= fabs(value(entry) - kf.diagonal[i]) > 1e-15 * (
                         value(entry) + value((<number*>s.Q)[i * (s.ld + 1)])
                     )
+                    kf.diagonal[i] = value(entry)
                 if not moving:  # the derivatives trail the values a little
                     kf.steady_at = kf.calm + kf.calm // 2 + r + 2
-            for i in range(r):
+            for i in range(0 if whole else r):
                 for j in range(i + 1):
                     P[i * ld + j] = P[j * ld + i] = Z[(ny + i) * ld + ny + j]
         for i in range(ny):
@@ -247,7 +283,7 @@ cdef inline int sized_steps(Kalman* kf, Chunk* c, number one, column unit) noexc
         done = steps(kf, 4, c, one, unit)
     flush(kf.x, kf.signals * r * sizeof(column) // sizeof(double))
     if kf.system.nx == 0:
-        flush(kf.system.P, r * kf.system.ld * sizeof(number) // sizeof(double))
+        flush(kf.system.Z, kf.system.rows * kf.system.ld * sizeof(number) // sizeof(double))
     return done
 
 
@@ -288,7 +324,7 @@ cdef int make_kalman(Kalman* kf, Arena arena, int width, int stride) except -1:
     cdef System* s = &kf.system
     kf.signals = 1 if width > 1 or stride == 1 else stride // WIDTH
     kf.x, kf.next = arena.take(s.r * max(width, stride)), arena.take(s.rows * WIDTH)
-    kf.W, kf.Z = arena.take(s.ld * s.ld * width), arena.take(s.rows * s.ld * width)
+    kf.W, kf.diagonal = arena.take(s.ld * s.ld * max(width, 2)), arena.take(s.rows)
     kf.gains, kf.prior = arena.take(s.ny * s.rows * width), arena.take(s.ny * s.ny * width)
     kf.steady_at = -1
     return 0

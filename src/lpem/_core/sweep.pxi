@@ -414,5 +414,5 @@ cdef class Sweep:
                     for j in range(ny):
                         out[at + i, at + j] = kf.prior[i * ny + j]
                     for j in range(kf.system.r):
-                        kf.kept[<Py_ssize_t>j * kf.passive + at + i] = kf.Z[(ny + j) * kf.system.ld + i]
+                        kf.kept[<Py_ssize_t>j * kf.passive + at + i] = kf.system.Z[(ny + j) * kf.system.ld + i]
         return result

@@ -22,9 +22,10 @@ cdef struct System:
     double* M
     int* starts    # the nonzero columns of row i are used[starts[i]:starts[i + 1]]
     int* used
-    double* Q      # lower triangle
+    double* Q
     double* fixed  # Q without the terms of the band
-    double* P
+    double* Z      # the covariance of [y; x'] ...
+    double* P      # ... whose last block is that of the state
     # Entries of M that follow g(t), and entries of Q that follow the covariances within the band.
     int varying, banded
     Term* m_terms
@@ -105,7 +106,7 @@ cdef void refresh(System* s, number one) noexcept nogil:
         left = (<number*>s.v.direct)[i] if i < s.ny else (<number*>s.v.B)[i - s.ny]
         if not runs(&s.v, a, s.clock - s.band):
             continue
-        for j in range(i + 1):
+        for j in range(s.v.channels + s.v.size):
             b = j if j < s.ny else (j - s.ny) // n
             right = (<number*>s.v.direct)[j] if j < s.ny else (<number*>s.v.B)[j - s.ny]
             Q[
@@ -185,8 +186,9 @@ cdef int make_system(
             filtered += link[1]
     s.r = s.nx * (s.powers.count - 1 + s.band) + filtered + s.v.size
     s.rows = s.ny + s.r
-    s.ld = (s.rows + 3) // 4 * 4 if width > 1 else padded(s.rows)
-    s.M, s.P = arena.take(s.rows * s.ld * width), arena.take(s.rows * s.ld * width)
+    s.ld = (s.rows + 3) // 4 * 4 if width > 1 else 2 * padded((s.rows + 1) // 2)
+    s.M, s.Z = arena.take(s.rows * s.ld * width), arena.take((s.rows + 1) * s.ld * width)
+    s.P = s.Z + s.ny * (s.ld + 1) * width
     s.Q, s.fixed = arena.take(s.rows * s.ld * width), arena.take(s.rows * s.ld * width)
     s.lifted = arena.take(s.powers.count * s.powers.count * width)
 
@@ -229,7 +231,7 @@ cdef int connect(
     """Wire w's lifted states to the window, the window to G2, and G2 to y."""
     cdef int width = sizeof(number) // sizeof(double), nx = s.nx, rows = s.rows, band = s.band
     cdef int count = s.powers.count, window = nx * (count - 1), state = window + nx * band
-    cdef int i, j, k, a, b, lag, row, order, target, load_terms
+    cdef int i, j, k, a, b, lag, row, order, target, load_terms, mirror
     cdef number* M = <number*>s.M
     cdef number* lifted = <number*>s.lifted
     cdef number lead, pole
@@ -282,7 +284,7 @@ cdef int connect(
     if s.columns == s.exact + 1:
         return 0
 
-    k = nx * nx * (load_terms * load_terms + band)
+    k = 2 * nx * nx * (load_terms * load_terms + band)
     s.q_terms, s.q_weights = <Term*>arena.take(k), arena.take(k * width)
     s.history = arena.take((band + 1) * nx * s.columns * width)
     s.lagged = arena.take((band + 1) * nx * s.w.size * width)
@@ -293,13 +295,11 @@ cdef int connect(
         for i in range(rows):
             for k in range(nx * (band + 1) if nonzero(load + i) else 0):
                 b, lag, other = k // (band + 1), k % (band + 1), loads + k * rows
-                for j in range(rows if lag else i + 1):
-                    if nonzero(other + j) and (a == b or s.w.correlated):
-                        s.q_terms[s.banded] = Term(
-                            max(i, j) * s.ld + min(i, j), a * nx * (band + 1) + k
-                        )
-                        (<number*>s.q_weights)[s.banded] = (
-                            (2.0 if lag and i == j else 1.0) * mul(load[i], other[j])
-                        )
+                for j in range(rows if a == b or s.w.correlated else 0):
+                    # An older z has no entry of its own that gives the mirrored term.
+                    for mirror in range((2 if lag else 1) if nonzero(other + j) else 0):
+                        row = j * s.ld + i if mirror else i * s.ld + j
+                        s.q_terms[s.banded] = Term(row, a * nx * (band + 1) + k)
+                        (<number*>s.q_weights)[s.banded] = mul(load[i], other[j])
                         s.banded += 1
     return 0

@@ -14,8 +14,12 @@ cdef extern from *:
     """
     #ifdef __AVX512F__
     #define LPEM_WIDTH 8
+    #define lpem_strided(p, s) ((lpem_vec){ \
+        (p)[0], (p)[s], (p)[2 * (s)], (p)[3 * (s)], \
+        (p)[4 * (s)], (p)[5 * (s)], (p)[6 * (s)], (p)[7 * (s)]})
     #else
     #define LPEM_WIDTH 4
+    #define lpem_strided(p, s) ((lpem_vec){(p)[0], (p)[s], (p)[2 * (s)], (p)[3 * (s)]})
     #endif
     typedef double lpem_vec __attribute__((vector_size(8 * LPEM_WIDTH), aligned(8)));
     #define lpem_first(v) ((v)[0])
@@ -28,6 +32,7 @@ cdef extern from *:
     const vec ONE "LPEM_ONE"
     const vec ZERO "LPEM_ZERO"
     double first "lpem_first"(vec) noexcept nogil
+    vec strided "lpem_strided"(const double*, Py_ssize_t) noexcept nogil
 
 ctypedef fused number:
     double

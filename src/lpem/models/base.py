@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -150,16 +150,16 @@ class Model(Immutable, ABC):
         `e` is NaN where `y` is missing.
         """
         data = _with_outputs(u, y)
-        e, var = zip(*self._predictions(data, initial, 1), strict=True)
-        for experiment, predicted in zip(data, e, strict=True):
-            np.subtract(experiment.y, predicted, out=predicted)
+        point = self.point(data, initial)
+        e, var = zip(*(prediction.innovations(point, one) for one in data), strict=True)
         return data.unpack(e), data.unpack(var)
 
     def predict(self, u: Any, y: Any, steps: int = 1, *, initial: str | None = None) -> Any:
         """The optimal linear predictor of each output from outputs at least `steps` old."""
         data = _with_outputs(u, y)
         steps = check_count(steps, "steps", 1)
-        return data.unpack([mean for mean, _ in self._predictions(data, initial, steps)])
+        point = self.point(data, initial)
+        return data.unpack([prediction.predict(point, one, steps)[0] for one in data])
 
     def forecast(
         self,
@@ -216,16 +216,10 @@ class Model(Immutable, ABC):
         theta, hidden = model.theta(), model.hidden(mode)
         if hidden is not None:
             return likelihood.run_filter(hidden, theta[:, None], data, particles, draws).value
-        pairs = zip(data, model._predictions(data, mode, 1), strict=True)
+        point = model.point(data, mode)
         return likelihood.LogLikelihood(
-            sum(likelihood.gaussian_log_likelihood(e.y - mean, var) for e, (mean, var) in pairs)
+            sum(likelihood.gaussian_log_likelihood(*prediction.innovations(point, e)) for e in data)
         )
-
-    def _predictions(
-        self, data: Data, initial: str | None, steps: int
-    ) -> Iterator[tuple[Array, Array]]:
-        point = self.point(data, initial)
-        return (prediction.predict(point, experiment, steps) for experiment in data)
 
 
 def _with_outputs(u: Any, y: Any) -> Data:

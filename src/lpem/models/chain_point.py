@@ -50,6 +50,7 @@ class ChainPoint(Point):
         self.jets = layout.jets(theta, directions)
         self.values = self.jets[:, 0]
         self.states = layout.sizes[3] if initial == "estimate" else 0
+        self.linear_in_state = not layout.G1
         first = second = 0
         for i, (row, order, _, _) in enumerate(layout.G1 + layout.G2):
             time = settling_time(polynomials(self.values, row, order)[1])

@@ -97,6 +97,8 @@ class Point(ABC):
 
     #: Unknown start states in each experiment; 0 unless `initial="estimate"`.
     states: int = 0
+    #: Whether μ is linear in the start state and Σ is free of it.
+    linear_in_state: bool = False
 
     @property
     def memory(self) -> int:
