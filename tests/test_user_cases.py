@@ -288,6 +288,8 @@ def test_ctrl_c_ends_a_fit(workers):
         return np.tanh(k * x)
 
     _, u, y = record("wiener")
-    model = lpem.Wiener(TF([1], [1, Param("a", 0.5)]), lpem.Function(curve, k=Param("k", 9)), w=None)
+    model = lpem.Wiener(
+        TF([1], [1, Param("a", 0.5)]), lpem.Function(curve, k=Param("k", 9)), w=None
+    )
     with pytest.raises(KeyboardInterrupt):
         lpem.fit(model, [u, u], [y, y], workers=workers)

@@ -24,6 +24,7 @@ TOLERANCE = 1e-6
 
 _RIDGE = 1e-10  # with unit columns, a singular value below this is a null direction
 _FLAT = 1e-3  # and one below this may belong to a valley that Gauss-Newton misjudges
+_GOOD = 0.3  # a step that gains this share of its promise needs no correction
 _WINDOW = 10  # iterations over which progress is measured
 _ROUNDING = 8 * float(np.finfo(float).eps)
 
@@ -88,6 +89,8 @@ class Search:
         self.evaluate, self.lower, self.upper, self.report = evaluate, lower, upper, report
         self.max_iter, self.tolerance, self.samples = max_iter, tolerance, samples
         self.likelihood, self.precision, self.signal = likelihood, precision, signal
+        #: The gain over a window of iterations, in noise variances, that is no progress.
+        self.slight = min(1e4 * tolerance, max(10 * tolerance, 0.05))
         self.values: list[float] = []
         self.walled = -_WINDOW  # the last iteration with an infeasible trial
         #: Set by a method that is slow in any narrow valley, so that slowness proves nothing.
@@ -126,7 +129,7 @@ class Search:
         self._accept_below(max(self.tolerance * self.unit, self.rounding**2))
         if self.iterations >= _WINDOW:
             gained = self.values[-1 - _WINDOW] - self.at.value
-            if gained <= 1e4 * self.tolerance * self.unit:
+            if gained <= self.slight * self.unit:
                 self._accept_flat()
         if self.iterations >= self.max_iter:
             raise self._failure(f"stopped at the limit of max_iter={self.max_iter} iterations")
@@ -197,7 +200,7 @@ class Search:
     def _accept_flat(self) -> None:
         # Where J loses rank at the minimum, Gauss-Newton keeps promising about one noise variance
         # for each lost direction, and no step collects it.
-        threshold = max(1e4 * self.tolerance * self.unit, self.resolution())
+        threshold = max(self.slight * self.unit, self.resolution())
         if (
             not self.crawls
             and self.iterations - self.walled >= _WINDOW
@@ -298,10 +301,15 @@ class _Run:
         crosses = np.count_nonzero((theta < search.lower) | (theta > search.upper))
         if crosses:
             theta = self._shortened(theta)
+        base, before = search.theta, search.at
         at = search.visit(theta)
-        if at is search.at:
+        if at is not None and not crosses:
+            self._correct(base, before, theta, at)
+        if search.at is not before:
             if crosses or search.held != self.held:
                 raise _Restart
+            self.origin = search.theta.copy()
+            self.origin[self.free] -= x
             self._keep(x)
             return self.f.copy()
         if not np.count_nonzero(np.abs(self.step) * search.scale[self.free] > search.rounding / 8):
@@ -322,6 +330,35 @@ class _Run:
         J[: self.rows] = self.search.at.R[:, self.free] if self.held else self.search.at.R
         J[-n:].reshape(-1)[:: n + 1] = _RIDGE * self.search.scale[self.free]
         return J
+
+    def _correct(self, base: Array, before: Linearisation, theta: Array, at: Linearisation) -> None:
+        """Bring a trial that left a curved valley back down to its floor.
+
+        A heavily damped step from the trial moves across the valley but hardly along it. MINPACK
+        sees the pair as one good step, and so keeps its steps long.
+        """
+        search, step = self.search, theta - base
+        change = before.R @ step
+        promised = -float(change @ (2 * before.z + change))
+        if before.value - at.value > _GOOD * promised or not promised > 0:
+            return
+        scale = search.scale[self.free]
+        damping = 20 * promised / float(np.sum((step[self.free] * scale) ** 2))
+        for _ in range(2):
+            U, s, V = np.linalg.svd(at.R[:, self.free] / scale, full_matrices=False)
+            z, share = at.z @ U, s * s / (s * s + damping)
+            gain = float((z * z) @ (share * (2 - share)))
+            if gain < promised / 4 or at.value - gain > before.value:
+                break
+            theta = theta.copy()
+            theta[self.free] -= (z * s / (s * s + damping)) @ V / scale
+            theta = theta.clip(search.lower, search.upper)
+            trial = search.visit(theta)
+            if trial is None or trial.value >= at.value:
+                break
+            at = trial
+            if before.value - at.value > _GOOD * promised:
+                break
 
     def _keep(self, x: Array) -> None:
         value, z, _ = self.search.at
