@@ -9,7 +9,7 @@ from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
 from lpem.estimators.starts.noise import with_plain_process_noise
 from lpem.estimators.starts.shapes import Filter, is_stable, is_unknown
-from lpem.estimators.starts.sketches import Sketch
+from lpem.estimators.starts.sketches import FIELD, Sketch
 from lpem.estimators.starts.surrogate import Surrogate
 from lpem.estimators.starts.tournament import Entrant, excerpt, tournament
 from lpem.estimators.starts.transfer import assigned, transferred
@@ -23,7 +23,6 @@ _FINAL_SAMPLES = 2**17
 #: (iterations, entrants kept) of each round.
 _ROUNDS = ((4, 6), (6, 4), (15, 3))
 _FINAL_ROUNDS = ((5, 2), (15, 2))
-_FIELD = 12
 _RESPLITS = 3
 
 
@@ -46,10 +45,16 @@ def chain_candidates(model: Chain, data: Data, initial: str) -> list[Chain]:
 
 def _searched(model: Chain, data: Data, initial: str) -> Chain:
     surrogate = Surrogate(model, *excerpt(data, initial, _SEARCH_SAMPLES))
+    longer = data.observed > 2 * surrogate.data.observed
+    if longer and model.links.G1 and surrogate.sketcher.linear_share < 0.8:  # noisy, maybe
+        surrogate = Surrogate(model, *excerpt(data, initial, 4 * _SEARCH_SAMPLES))
     survivors = _survivors(surrogate)
-    part, mode = excerpt(data, initial, _FINAL_SAMPLES)
     close = [one for one in survivors if one.cost <= 1.05 * survivors[0].cost + 30 * one.unit]
-    finalists = [_finished(transferred(surrogate, one.model, data), part, mode) for one in close]
+    part, mode = excerpt(data, initial, _FINAL_SAMPLES)
+    finalists = [
+        _finished(transferred(surrogate, chain, data), part, mode)
+        for chain in surrogate.distinct([one.model for one in close])
+    ]
     if len(finalists) == 1:
         return finalists[0]
     return tournament((Entrant(one, part, mode) for one in finalists), _FINAL_ROUNDS)[0].model
@@ -60,15 +65,17 @@ def _survivors(surrogate: Surrogate) -> list[Entrant]:
 
     def entered(sketches: list[Sketch]) -> list[Entrant]:
         chains = map(surrogate.completed, sketches)
-        return [Entrant(chain, surrogate.data, surrogate.initial) for chain in chains]
+        return [
+            Entrant(chain, surrogate.data, surrogate.initial, surrogate.weight) for chain in chains
+        ]
 
     sketcher = surrogate.sketcher
-    field = tournament(entered(sketcher.sketches()[:_FIELD]), _ROUNDS)
+    field = tournament(entered(sketcher.sketches()[:FIELD]), _ROUNDS)
     # The nonlinearity sharpens the winner's poles and zeros, so sharing them out anew can pay.
     for _ in range(_RESPLITS if sketcher.single_path else 0):
         winner, links = field[0], field[0].model.links
         sketches = sketcher.resplit(Filter.of(links.G1[0][0]), Filter.of(links.G2[0][0]))
-        challengers = tournament(entered(sketches[: _FIELD // 2]), _ROUNDS[:1])
+        challengers = tournament(entered(sketches[: FIELD // 2]), _ROUNDS[:1])
         field = tournament(field + challengers, _ROUNDS[1:])
         if field[0].cost > winner.cost - 3 * winner.unit:
             break

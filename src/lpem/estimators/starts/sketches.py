@@ -23,12 +23,15 @@ from lpem.estimators.starts.approximation import (
     iterated_denominator,
     lagged,
     numerators,
-    regress,
+    solve_normal,
 )
 from lpem.estimators.starts.shapes import Filter, Shape, fitted_row, through
 from lpem.signals import Array, Experiment
 
+#: Sketches that go on to be refined.
+FIELD = 12
 MAX_SCREENED = 300
+_SCORED = 6000  # samples
 _MAX_TAPS = 120
 _MAX_UNKNOWNS = 400  # in one FIR fit
 _KERNEL_TAPS = 24
@@ -85,7 +88,7 @@ class Sketcher:
         inputs = [self.u]
         if self.bent_input:
             inputs = [self._bent(), self.u]
-            if any(self._explained(inputs[0], y) < 0.5 for y in self.y.T):
+            if self.linear_share < 0.5:
                 inputs += [self._bent(np.array([0.8, sign * 0.6, 0])) for sign in (1, -1)]
         ranked = [[Sketch(z, G1, []) for G1 in self._wiener(z)] for z in inputs]
         return [sketch for group in zip(*ranked, strict=False) for sketch in group]
@@ -93,7 +96,8 @@ class Sketcher:
     def resplit(self, G1: Filter, G2: Filter) -> list[Sketch]:
         """The other ways to share the poles and zeros of two single filters, best first."""
         num, den = np.convolve(G1.num, G2.num), np.convolve(G1.den, G2.den)
-        return self._ranked(self._single(self._split(num, den, self.G1[0][0], self.G2[0][0])))
+        options = self._split(num, den, self.G1[0][0], self.G2[0][0])
+        return self._ranked(self._single(options), [G1(self.u[:_SCORED])])
 
     # The linear approximation
 
@@ -109,10 +113,15 @@ class Sketcher:
         residual = y - through(row, inputs)
         return residual - np.nanmean(residual)
 
-    def _explained(self, inputs: Array, y: Array) -> float:
-        """The share of y's variance that is linear in the inputs."""
-        left = np.nanvar(self._residual(inputs, y, self._delays))
-        return float(1 - left / (np.nanvar(y) or 1.0))
+    @cached_property
+    def _linear_residuals(self) -> list[Array]:
+        return [self._residual(self.u, y, self._delays) for y in self.y.T]
+
+    @cached_property
+    def linear_share(self) -> float:
+        """The least share of an output's variance that is linear in the input."""
+        pairs = zip(self._linear_residuals, self.y.T, strict=True)
+        return min(float(1 - np.nanvar(left) / (np.nanvar(y) or 1.0)) for left, y in pairs)
 
     @cached_property
     def _delays(self) -> list[int]:
@@ -201,12 +210,12 @@ class Sketcher:
 
     def _two_filters(self) -> list[Sketch]:
         if self.single_path:
-            found = self._ranked(self._single(self._path_splits(0, 0, 0)))
+            found = self._ranked(self._single(self._path_splits(0, 0, 0)), [])
         else:
-            found = self._ranked(self._drawn())
-        if all(self._explained(self.u, y) > 0.5 for y in self.y.T):
+            found = self._ranked(self._drawn(), [])
+        if self.linear_share > 0.5:
             return found
-        even = self._ranked(self._even())
+        even = self._ranked(self._even(), [])
         return [sketch for pair in zip(even, found * len(even), strict=False) for sketch in pair]
 
     def _path_splits(self, output: int, inner: int, source: int) -> list[tuple[Filter, Array]]:
@@ -279,35 +288,55 @@ class Sketcher:
         return sketches
 
     @cached_property
-    def _whitened_residuals(self) -> list[tuple[Array, Array]]:
-        """For each output, a whitening filter and what the linear part leaves, after it."""
+    def whitened_residuals(self) -> list[tuple[Array, Array]]:
+        """For each output, a whitening filter and what the linear part leaves after it, 0 in gaps."""
         found = []
-        for y in self.y.T:
-            residual = self._residual(self.u, y, self._delays)
+        for y, residual in zip(self.y.T, self._linear_residuals, strict=True):
             # A floor under the spectrum keeps bands without signal from gaining weight.
-            floor = 0.1 * np.nanstd(residual) * self.rng.standard_normal(len(y))
+            floor = 0.02 * np.nanstd(residual) * self.rng.standard_normal(len(y))
             whitener = arma(residual + floor, 0, min(4, self.samples // 50))[1]
             white = filtered(whitener, [1.0], np.nan_to_num(residual))
-            found.append((whitener, np.where(np.isnan(y), np.nan, white / (white.std() or 1))))
+            found.append((whitener, np.where(np.isnan(y), 0.0, white / (white.std() or 1))))
         return found
 
-    def _ranked(self, sketches: list[Sketch]) -> list[Sketch]:
-        return [sketches[k] for k in np.argsort([-self._score(one) for one in sketches])]
+    def _ranked(self, sketches: list[Sketch], known: list[Array]) -> list[Sketch]:
+        """The best by their score, without those whose G1 gives a `known` or a better one's x."""
+        u, chosen = self.u[:_SCORED], []
+        signals = [np.column_stack([through(row, u) for row in one.G1]) for one in sketches]
+        scores = [self._score(x, one.dens2) for x, one in zip(signals, sketches, strict=True)]
+        for k in np.argsort(scores)[::-1][: 10 * FIELD]:
+            if len(chosen) < FIELD and not any(alike(signals[k], x) for x in known):
+                chosen.append(sketches[k])
+                known = [*known, signals[k]]
+        return chosen
 
-    def _score(self, sketch: Sketch) -> float:
-        """How much of what the linear part leaves is explained by bends in G1's output."""
-        bends = [features(through(row, self.u))[:, 1:] for row in sketch.G1]
+    def _score(self, x: Array, dens2: list[list[Array]]) -> float:
+        """How much of what the linear part leaves is explained by bends in x."""
+        bends = [features(one)[:, 1:] for one in x.T]
         score = 0.0
         for shapes, dens, (whitener, target) in zip(
-            self.G2, sketch.dens2, self._whitened_residuals, strict=True
+            self.G2, dens2, self.whitened_residuals, strict=True
         ):
-            parts = [
-                lagged(filtered(whitener, den, bend), shape.nb + 1, shape.delay)
-                for shape, den, bend in zip(shapes, dens, bends, strict=True)
-            ]
-            columns = np.hstack([part.reshape(len(target), -1) for part in parts])
-            score += np.nan_to_num(target) @ columns @ regress(columns, target)
-        return float(score)
+            rows = np.vstack(
+                [
+                    lagged(filtered(whitener, den, one), shape.nb + 1, shape.delay).T
+                    for shape, den, bend in zip(shapes, dens, bends, strict=True)
+                    for one in bend.T
+                ]
+            )
+            rows *= target[: len(x)] != 0
+            moment = rows @ target[: len(x)]
+            score += moment @ solve_normal(rows @ rows.T, moment)
+        return float(np.nan_to_num(score))
+
+
+def alike(x: Array, other: Array) -> bool:
+    """Whether each column of x is nearly a multiple of the other's, plus a constant."""
+    for a, b in zip(x.T, other.T, strict=True):
+        product, first, second = (p @ q - p.sum() * q.mean() for p, q in ((a, b), (a, a), (b, b)))
+        if product**2 < 0.98 * first * second:
+            return False
+    return True
 
 
 def _delayed(inputs: Array, delays: list[int]) -> Array:

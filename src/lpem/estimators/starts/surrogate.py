@@ -6,15 +6,18 @@ linear in its values. So it needs no start for them, and is the same in any unit
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Nonlinearity, Polynomial, Spline
 from lpem.blocks.param import Param
+from lpem.blocks.tf import TF
 from lpem.estimators.starts.approximation import joined, regress
 from lpem.estimators.starts.curves import spread_knots
 from lpem.estimators.starts.shapes import Filter, Shape, fitted_row, is_unknown, through
-from lpem.estimators.starts.sketches import Sketch, Sketcher, features, strongest_mix
+from lpem.estimators.starts.sketches import Sketch, Sketcher, alike, features, strongest_mix
 from lpem.models.chain import Chain
 from lpem.signals import Array, Data, Experiment
 
@@ -54,6 +57,26 @@ class Surrogate:
             experiments.append(Experiment(u - self.level, e.y))
         return Data(tuple(experiments))
 
+    @cached_property
+    def weight(self) -> Chain | None:
+        """A model whose Σ has the colour of the errors, or None if they are nearly white.
+
+        Plain sums of strongly coloured errors rest on so few independent values that the search
+        would fit the noise.
+        """
+        whiteners = [whitener for whitener, _ in self.sketcher.whitened_residuals]
+        if not self.G1 or not self.G2 or max(one @ one for one in whiteners) < 2:
+            return None
+        return self.model.with_links(
+            f0=(),
+            G1=(),
+            w=(),
+            f=(),
+            G2=((TF([0]),) * self.data.nu,) * self.data.ny,
+            v=tuple(Noise(1.0, TF([1], whitener)) for whitener in whiteners),
+            offset=(0.0,) * self.data.ny,
+        )
+
     def completed(self, sketch: Sketch) -> Chain:
         """The chain with the sketch's filters, and everything else by least squares."""
         links, y = self.model.links, self.record.y
@@ -86,6 +109,14 @@ class Surrogate:
             v=(Noise(1.0),) * len(offset),
             offset=tuple(Param(f"offset {o}", c) if G2 else c for o, c in enumerate(offset)),
         )
+
+    def distinct(self, chains: list[Chain]) -> list[Chain]:
+        """`chains` without those that feed f much as an earlier one does."""
+        if len(chains) < 2 or not self.G1:
+            return chains[:1]
+        signals = [chain.latent(max(self.data, key=len), self.initial) for chain in chains]
+        twins = [any(alike(x, one) for one in signals[:k]) for k, x in enumerate(signals)]
+        return [chain for chain, twin in zip(chains, twins, strict=True) if not twin]
 
     def _curve(self, f: Nonlinearity, x: Array) -> Nonlinearity:
         """The kind of curve that stands in for `f` on the input `x`."""

@@ -14,14 +14,16 @@ from lpem.models.point import Criterion, Infeasible
 from lpem.signals import Data, Experiment
 
 #: In noise variances. The fit itself takes the last steps.
-_TOLERANCE = 0.1
+_TOLERANCE = 1e-3
 
 
 class Entrant:
     """A search that can be carried on. `cost` is infinite where the model has no mean."""
 
-    def __init__(self, model: Chain, data: Data, initial: str) -> None:
-        self._model, self._objective = model, Objective(model, data, Criterion.OE_QPEM, initial)
+    def __init__(self, model: Chain, data: Data, initial: str, weight: Chain | None = None) -> None:
+        criterion = Criterion.OE_QPEM if weight is None else Criterion.OE_WQPEM
+        self._model = model
+        self._objective = Objective(model, data, criterion, initial, weight=weight)
         self._theta, self.cost, self.done = model.parameters.values, math.inf, False
         self.unit = math.inf
 
