@@ -1,6 +1,6 @@
 """Linear prediction-error methods for stochastic nonlinear dynamic models."""
 
-from lpem import datasets, linalg
+from lpem import datasets, linalg, plotting
 from lpem.batch import fit_many
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Sigmoid, Spline
@@ -20,6 +20,7 @@ from lpem.models.structures import Hammerstein, HammersteinWiener, Wiener, Wiene
 from lpem.problem import Problem
 from lpem.regression import nls
 from lpem.result import ConvergenceWarning, Result, load
+from lpem.selection import select
 
 __version__ = "0.1.0"
 
@@ -57,5 +58,7 @@ __all__ = [
     "load",
     "nls",
     "oe",
+    "plotting",
     "read",
+    "select",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lpem import plotting
 from lpem.estimators.objective import Objective
 from lpem.models.base import Model
 from lpem.models.chain import Chain
@@ -29,6 +30,10 @@ class Comparison:
     skip: int
     y: Any = field(repr=False)
     y_hat: Any = field(repr=False)
+
+    def plot(self, ax: Any = None) -> Any:
+        """A Matplotlib figure of y, ŷ and their difference; with `ax`, of the first record."""
+        return plotting.comparison(self, ax)
 
 
 def compare(

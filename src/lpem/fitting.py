@@ -14,7 +14,7 @@ import numpy as np
 from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
-from lpem.estimators import one_step, pem, roles, saem
+from lpem.estimators import auto, one_step, pem, roles, saem
 from lpem.estimators.estimate import Estimate, Options, shortened
 from lpem.estimators.solver import MAX_ITER, SOLVERS
 from lpem.estimators.weights import ModelWeight
@@ -30,10 +30,6 @@ _HUGE = 400_000  # output values from which the start comes from a fit to a part
 _PART = 100_000
 
 
-def _auto(estimate: Estimate) -> Estimate:
-    return METHODS["ol-wqpem"](replace(estimate, method="ol-wqpem"))
-
-
 def _after_auto(finish: Callable[[Estimate], Estimate], estimate: Estimate) -> Estimate:
     """A likelihood method, from the estimate of "auto"."""
     options = replace(estimate.options, max_iter=MAX_ITER, tolerance=None)
@@ -47,7 +43,7 @@ _LIKELIHOOD = {"one-step-ml": one_step.MAX_STEPS, "cpf-saem": saem.ITERATIONS}
 
 #: Each takes an `Estimate` that holds the user's model and no stage yet, and finishes it.
 METHODS: dict[str, Callable[[Estimate], Estimate]] = {
-    "auto": _auto,
+    "auto": auto.auto,
     "oe-qpem": pem.oe_qpem,
     "oe-wqpem": pem.oe_wqpem,
     "ol-qpem": pem.ol_qpem,

@@ -8,10 +8,18 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from lpem import plotting
+from lpem.blocks.nonlinear import Nonlinearity
+from lpem.blocks.tf import TF
 from lpem.comparison import Comparison, compare
 from lpem.estimators.estimate import Estimate
+from lpem.inference import bands, design, diagnostics
+from lpem.inference.covariance import sandwich
+from lpem.inference.criteria import InformationCriteria, information_criteria
 from lpem.inference.information import likelihood_uncertainty
+from lpem.inference.residuals import Residuals, normalised
 from lpem.inference.uncertainty import Uncertainty
 from lpem.models.base import Model
 from lpem.models.point import Criterion
@@ -105,7 +113,9 @@ class Result:
     @cached_property
     def uncertainty(self) -> Uncertainty | None:
         """The covariance of the estimate, and what the data cannot tell."""
-        return None if self.estimate is None else likelihood_uncertainty(self.estimate)
+        if self.estimate is None:
+            return None
+        return likelihood_uncertainty(self.estimate) or sandwich(self.estimate)
 
     @property
     def trace(self) -> dict[str, Array]:
@@ -128,6 +138,77 @@ class Result:
             r = point.rows(experiment, criterion, start if len(start) else None).r
             errors.append(np.where(np.isnan(experiment.y), np.nan, r))
         return estimate.data.unpack(errors)
+
+    @property
+    def stderr(self) -> dict[str, float]:
+        """Name → standard error; inf where the data cannot tell."""
+        return self._known().stderr
+
+    @property
+    def cov(self) -> Array:
+        """The covariance of the estimate, in the order of `params`."""
+        return self._known().cov
+
+    def conf_int(self, level: float = 0.95) -> dict[str, tuple[float, float]]:
+        """Name → `(low, high)`, by Student's quantiles, and cut at the parameter's bounds."""
+        parameters = getattr(self.model, "parameters", None)
+        bounds = () if parameters is None else (parameters.lower, parameters.upper)
+        return self._known().conf_int(np.array(list(self.params.values())), level, *bounds)
+
+    def poles(self, G: TF) -> bands.ComplexBand:
+        """The poles of a block of `model`, such as `model.G1`, with their standard errors."""
+        return bands.poles(G, self._known())
+
+    def zeros(self, G: TF) -> bands.ComplexBand:
+        """The zeros of a block of `model`, with their standard errors."""
+        return bands.zeros(G, self._known())
+
+    def frequency_response(self, G: TF, omega: ArrayLike) -> bands.ComplexBand:
+        """A block of `model` at `omega`, in radians a sample, with standard errors."""
+        return bands.frequency_response(G, omega, self._known())
+
+    def curve(self, f: Nonlinearity, x: ArrayLike) -> bands.Band:
+        """A nonlinear block of `model` at `x`, with standard errors."""
+        return bands.curve(f, x, self._known())
+
+    def identifiability(self) -> design.Identifiability:
+        """Which parameters the mean tells on this input, which need Σ, and which nothing tells."""
+        estimate = self._fitted("identifiability")
+        return design.identifiability(estimate.model, estimate.data, estimate.initial)
+
+    @cached_property
+    def information_criteria(self) -> InformationCriteria:
+        """AIC, AICc and BIC, from the Gaussian likelihood of the innovations. Lower is better."""
+        return information_criteria(self._fitted("an information criterion"))
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return self.information_criteria.aic
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion."""
+        return self.information_criteria.bic
+
+    @cached_property
+    def normalised(self) -> Residuals:
+        """The innovations over their standard deviations, as the tests and plots use them."""
+        return normalised(self._fitted("a residual test or plot"))
+
+    def diagnose(self, level: float = 0.05, lags: int | None = None) -> diagnostics.Diagnosis:
+        """Test the residuals: whiteness, input, gradient, variance, feedback and forgetting.
+
+        Each test rejects a right model with probability `level`. `lags` is at most 20 by default.
+        """
+        return diagnostics.diagnose(self.normalised, level, lags)
+
+    def plot(self, channel: int = 0) -> Any:
+        """A Matplotlib figure of the fit, the residual tests and the blocks with their bands.
+
+        `lpem.plotting` has each panel as a function that takes an `ax`.
+        """
+        return plotting.overview(self, channel)
 
     def compare(
         self,
@@ -182,6 +263,14 @@ class Result:
         state = "converged" if self.converged else "NOT CONVERGED"
         values = ", ".join(f"{name}={value:.6g}" for name, value in self.params.items())
         return f"<Result of {self.method}, {state}, cost {self.cost:.6g}: {values}>"
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _known(self) -> Uncertainty:
+        if self.uncertainty is None:
+            raise ValueError(f"this result has no standard errors: {self.message}")
+        return self.uncertainty
 
     def _fitted(self, what: str) -> Estimate:
         if self.estimate is None:

@@ -54,6 +54,8 @@ class Stage(NamedTuple):
     #: "main"; "noise" for parameters outside the method's criterion; or "first" for a run whose
     #: parameters a later one searches again.
     role: str = "main"
+    #: For the second stage of "auto": how much of the step along each column of `basis` was kept.
+    share: Array | None = None
 
 
 @dataclass(frozen=True, eq=False)

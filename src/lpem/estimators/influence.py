@@ -7,15 +7,18 @@ in turn, that carries every stage of an estimator into one sum, whose covariance
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from lpem.signals import Array
 
+if TYPE_CHECKING:
+    from lpem.estimators.objective import Objective
+
 #: A singular value below this, with the columns of R scaled to unit length, counts as zero.
-#: R may come from a Gram matrix, which resolves no less than the root of the machine precision.
-RANK_TOLERANCE = 2e-7
+#: Derivatives by differences or from tables are no more accurate than that.
+RANK_TOLERANCE = 3e-8
 _ROUNDING = 1e-5  # entries of a blind direction below this share of its largest are zero
 
 
@@ -40,6 +43,19 @@ def invert(R: Array, scale: Array | None = None) -> tuple[Array, Array]:
     share = np.linalg.norm(blind, axis=0)
     involved = (share > 10 * RANK_TOLERANCE * np.linalg.norm(root, axis=1)) | (share > 0.1)
     return root / scale[:, None], blind * involved / scale
+
+
+class Scores(NamedTuple):
+    """A criterion near θ: R of its Gauss-Newton matrix, and Jᵀr by block (blocks × p)."""
+
+    R: Array
+    terms: Array
+
+    @classmethod
+    def of(cls, objective: Objective, theta: Array, block: int) -> Scores:
+        """One pass over the data."""
+        R, terms = objective.scores(theta, block)
+        return cls(R, np.vstack(terms))
 
 
 class Gauge(NamedTuple):
@@ -73,11 +89,6 @@ class Influence(NamedTuple):
     terms: Array  # (blocks, p)
     blind: Array  # (k, p)
 
-    @classmethod
-    def unknown(cls, blocks: int, p: int) -> Influence:
-        """Before any stage, nothing is known."""
-        return cls(np.zeros((blocks, p)), np.eye(p))
-
     def after(self, R: Array, scores: Array, basis: Array) -> Influence:
         """The error once a stage has searched along `basis`, given its scores (blocks × p)."""
         scale = column_scale(R)
@@ -86,7 +97,7 @@ class Influence(NamedTuple):
         # Each factor is applied in turn: forming (BᵀHB)⁻¹ would square the condition number.
         step, seen = basis @ root, searched @ root
         terms = self.terms - (scores @ step + self.terms @ R.T @ seen) @ step.T
-        size = np.abs(self.blind * scale).max(axis=1, initial=0.0)
+        size = np.abs(self.blind * scale).max(axis=1, initial=1e-300)
         carried = (self.blind - self.blind @ R.T @ seen @ step.T) * scale / size[:, None]
         fresh = lost @ basis.T * scale
         blind = np.vstack([carried, fresh / np.abs(fresh).max(axis=1, initial=1e-300)[:, None]])

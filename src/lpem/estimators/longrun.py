@@ -11,6 +11,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import fft, special
 
+from lpem.estimators.influence import invert
 from lpem.signals import Array
 
 #: Samples are summed into about this many blocks first, so the cost does not grow with N.
@@ -37,6 +38,17 @@ def long_run(terms: Array, samples: int) -> Array:
     components = fft.dct(terms, axis=0, norm="ortho")[1:]
     nu = _bandwidth(components, samples)
     return components[:nu] * np.sqrt(n / nu)
+
+
+def hotelling(terms: Array, samples: int) -> tuple[float, int, float]:
+    """(T², its degrees of freedom, p-value) for a zero mean of `terms`; NaN if they are too few."""
+    factor = long_run(terms, samples)
+    root = invert(factor)[0]
+    nu, k = len(factor), root.shape[1]
+    if not 0 < k < nu:
+        return np.nan, 0, np.nan
+    statistic = float(np.sum((terms.sum(axis=0) @ root) ** 2))
+    return statistic, k, float(special.fdtrc(k, nu - k + 1, statistic * (nu - k + 1) / (nu * k)))
 
 
 def degrees_of_freedom(terms: Array, nu: int) -> Array:

@@ -94,7 +94,7 @@ def start_of(
         return start, _mean_basis(start), weight
     if np.isnan(estimate.theta).any():
         start = _with_noise_start(fit_mean(start, role=None, tolerance=ROUGH), renew=True)
-    held = _scalings(start)[1] if criterion is Criterion.OL_QPEM else False
+    held = scalings(start)[1] if criterion is Criterion.OL_QPEM else False
     return start, selection(~(np.zeros(len(start.theta), dtype=bool) | held)), None
 
 
@@ -247,14 +247,14 @@ def _completed(estimate: Estimate) -> Estimate:
 
 
 def _ol_qpem(estimate: Estimate) -> Estimate:
-    _, held = _scalings(estimate)
+    _, held = scalings(estimate)
     estimate = estimate.refined(Criterion.OL_QPEM, selection(~held))
     if not held.any():
         return estimate
-    return estimate.refined(Criterion.OL_WQPEM, _scalings(estimate)[0], role="noise")
+    return estimate.refined(Criterion.OL_WQPEM, scalings(estimate)[0], role="noise")
 
 
-def _scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:
+def scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:
     """The ways to scale noise parameters without changing e, and one parameter to hold for each."""
     theta, model = estimate.theta, estimate.model
     held = np.zeros(len(theta), dtype=bool)

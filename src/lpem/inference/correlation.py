@@ -11,10 +11,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from lpem.estimators.influence import invert
-from lpem.estimators.longrun import block_length, long_run
+from lpem.estimators.longrun import block_length, hotelling, long_run
 from lpem.signals import Array
 
 #: An instrument counts if this share of its length is left beside the gradients.
@@ -66,22 +65,19 @@ def uncorrelated(
     whole = np.einsum("ij,ij->j", axes, instruments.T @ instruments @ axes)
     kept = np.flatnonzero(size > np.maximum(_NOVELTY**2 * whole, 1e-8))[::-1][:most]
     terms = _block_sums(errors[:, None] * (novel @ (axes[:, kept] / np.sqrt(size[kept]))))
-    factor = long_run(terms, len(errors))
-    root = invert(factor)[0]
-    nu, k = len(factor), root.shape[1]
-    if not 0 < k < nu:
-        return np.nan, 0, np.nan
-    # Hotelling's T², which allows for the error of the estimated covariance.
-    statistic = float(np.sum((terms.sum(axis=0) @ root) ** 2))
-    return statistic, k, float(special.fdtrc(k, nu - k + 1, statistic * (nu - k + 1) / (nu * k)))
+    return hotelling(terms, len(errors))
 
 
 def correlogram(errors: Array, signals: Sequence[Array], lags: Sequence[int]) -> Correlogram:
     """The correlation of `errors` with delayed copies of one-channel `signals`."""
     norm = np.linalg.norm(errors) * np.linalg.norm(np.vstack(signals))
-    terms = _block_sums(errors[:, None] * lagged(signals, lags)) / (norm or 1.0)
-    stderr = np.linalg.norm(long_run(terms, len(errors)), axis=0)
-    return Correlogram(np.array(lags, dtype=float), terms.sum(axis=0), stderr)
+    terms = errors[:, None] * lagged(signals, lags) / (norm or 1.0)
+    return Correlogram(np.array(lags, dtype=float), terms.sum(axis=0), block_stderr(terms))
+
+
+def block_stderr(terms: Array) -> Array:
+    """The standard error of the sum of each column of `terms`, one row a sample."""
+    return np.linalg.norm(long_run(_block_sums(terms), len(terms)), axis=0)
 
 
 def _block_sums(terms: Array) -> Array:

@@ -221,6 +221,24 @@ class Model(Immutable, ABC):
             sum(likelihood.gaussian_log_likelihood(*prediction.innovations(point, e)) for e in data)
         )
 
+    def asymptotic_cov(
+        self, u: Any, method: str = "auto", *, initial: str | None = None, rng: Seed = 0
+    ) -> Array:
+        """The covariance that `method` would give on this input, if the current values are true.
+
+        It is in the order of `params`, with inf for what the method cannot tell. Fourth moments
+        come from simulated records, so each variance has an error of a few percent.
+        """
+        from lpem.inference.design import asymptotic_cov  # that layer is built on this one
+
+        return asymptotic_cov(self, u, method, initial, rng)
+
+    def identifiability(self, u: Any, *, initial: str | None = None) -> Mapping[str, str]:
+        """Name → what tells it near the current values: "mean", "covariance" or "nothing"."""
+        from lpem.inference.design import identifiability
+
+        return identifiability(self, as_data(u), initial)
+
 
 def _with_outputs(u: Any, y: Any) -> Data:
     if y is None:

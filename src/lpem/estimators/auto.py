@@ -1,0 +1,122 @@
+"""The default estimator: from the mean what the mean tells well, and the rest from Σ.
+
+OL-WQPEM identifies all that two moments can, but leans on the noise model. OE-WQPEM needs only μ
+to be right, but can be blind, as to how steep f is behind a noise. So OL-WQPEM runs first, and
+OE-WQPEM then searches the directions in which the mean is informative. If the two agree, each
+direction gets the mixture of least variance. If not, the noise model is wrong and the mean decides.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lpem.errors import Infeasible
+from lpem.estimators import pem, roles
+from lpem.estimators.estimate import ROUGH, Estimate
+from lpem.estimators.influence import Gauge, Scores, column_scale, invert
+from lpem.estimators.longrun import block_length, hotelling, long_run
+from lpem.estimators.subspace import selection
+from lpem.estimators.weights import ModelWeight
+from lpem.models.gauge import null_directions
+from lpem.models.point import Criterion
+from lpem.signals import Array
+
+TWO_STAGES = "ol-wqpem+oe-wqpem"
+#: The mean is informative where OL-WQPEM's variance is at least this share of the mean's own.
+INFORMATIVE = 0.1
+#: The level at which a difference between the two estimates blames the noise model.
+LEVEL = 1e-3
+#: Where the mean has this share of the information, Σ has nothing to add or to spoil.
+_ALL = 1 - 1e-6
+_SAMPLES_PER_PARAMETER = 10
+
+
+class Split(NamedTuple):
+    """The directions in which the mean is informative, each one standard error of OL-WQPEM long."""
+
+    basis: Array  # (p, k)
+    #: (blocks, k): what each block of samples adds to the step from OL-WQPEM to OE-WQPEM.
+    steps: Array
+    #: (k,): the share of that step which leaves the least variance.
+    share: Array
+
+
+def auto(estimate: Estimate) -> Estimate:
+    """OL-WQPEM, then OE-WQPEM where that is a gain."""
+    first = pem.ol_wqpem(replace(estimate, method=Criterion.OL_WQPEM.method))
+    if first.main.criterion is not Criterion.OL_WQPEM:  # the data are free of noise
+        return replace(first, method=first.main.criterion.method)
+    samples = first.data.observed
+    if not has_two_stages(first) or samples < _SAMPLES_PER_PARAMETER * len(first.theta):
+        return first
+    try:
+        return _second_stage(first)
+    except Infeasible:  # the first estimate lies at the edge of what is feasible
+        return first
+
+
+def has_two_stages(estimate: Estimate) -> bool:
+    """False where Σ is known not to depend on the parameters of the mean."""
+    model = estimate.model
+    return roles.has_process_noise(model) and not roles.noise_only(model).all()
+
+
+def split(estimate: Estimate, both: Scores, mean: Scores, size: int | None = None) -> Split:
+    """Compare the scores of OL-WQPEM (`both`) and OE-WQPEM. `size` fixes how many directions."""
+    parameters, theta = estimate.model.parameters, estimate.theta
+    samples = sum(map(len, estimate.data))
+    inside = selection((theta > parameters.lower) & (theta < parameters.upper))
+    gauge = Gauge(*null_directions(estimate.model, estimate.data, estimate.initial))
+    free = gauge.project(inside, column_scale(both.R))
+    free = free @ invert(both.R @ free)[0]  # of unit information
+    shares = np.linalg.svd(mean.R @ free, compute_uv=False) ** 2
+    if size is None and ((shares > _ALL) | (shares < 1 - _ALL)).all():
+        size = 0
+    errors = -both.terms @ free
+    # The generalised eigenproblem between the mean's information and the sandwich covariance.
+    root = invert(errors)[0]
+    unit = free @ (errors.T @ errors @ root)
+    _, values, axes = np.linalg.svd(mean.R @ unit, full_matrices=False)
+    size = np.count_nonzero(values**2 > INFORMATIVE) if size is None else size
+    basis, first = unit @ axes[:size].T, errors @ root @ axes[:size].T
+    steps = -mean.terms @ basis / values[:size] ** 2 - first
+    a, d = np.hsplit(long_run(np.hstack([first, steps]), samples), 2)
+    share = -(a * d).sum(axis=0) / np.maximum((d * d).sum(axis=0), 1e-300)
+    return Split(basis, steps, np.clip(share, 0.0, 1.0))
+
+
+def compared(estimate: Estimate, weight: ModelWeight) -> Split:
+    """`split` at the estimate's values, from one pass for each of the two criteria."""
+    theta, block = estimate.theta, block_length(sum(map(len, estimate.data)))
+    both = Scores.of(estimate.objective(Criterion.OL_WQPEM), theta, block)
+    mean = Scores.of(estimate.objective(Criterion.OE_WQPEM, weight), theta, block)
+    return split(estimate, both, mean)
+
+
+def _second_stage(first: Estimate) -> Estimate:
+    samples, weight = sum(map(len, first.data)), first.weight()
+    basis, steps, share = compared(first, weight)
+    if not basis.size:
+        return first
+    tolerance = first.options.tolerance or ROUGH**2
+    second = first.refined(Criterion.OE_WQPEM, basis, weight, tolerance=tolerance)
+    if not second.main.solution.converged:
+        return first
+    if hotelling(steps, samples)[2] < LEVEL:
+        share = np.ones_like(share)
+    scale = column_scale(basis.T)
+    step = np.linalg.lstsq(basis / scale[:, None], (second.theta - first.theta) / scale, None)[0]
+    parameters, judge = first.model.parameters, first.objective(Criterion.OL_WQPEM)
+    theta = np.clip(first.theta + basis @ (share * step), parameters.lower, parameters.upper)
+    cost = (judge.value(theta) - judge.extras(theta)) / judge.samples
+    return replace(
+        second,
+        model=roles.with_theta(second.model, theta),
+        method=TWO_STAGES,
+        starts=judge.starts,
+        stages=(*first.stages, second.main._replace(share=share)),
+        cost=cost,
+    )

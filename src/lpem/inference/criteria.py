@@ -1,0 +1,56 @@
+"""Information criteria, from the Gaussian likelihood of the linear innovations."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lpem.errors import Infeasible
+from lpem.estimators.estimate import Estimate
+from lpem.models.chain import Chain
+from lpem.models.gauge import free_directions
+from lpem.models.point import Criterion
+
+
+class InformationCriteria(NamedTuple):
+    """Lower is better, among fits to the same data. `deviance` is −2 log likelihood."""
+
+    deviance: float
+    #: Parameters and start states, less the gains and constants that were pinned.
+    unknowns: int
+    aic: float
+    aicc: float
+    bic: float
+
+
+def information_criteria(estimate: Estimate) -> InformationCriteria:
+    """For a nonlinear model with process noise this is a quasi-likelihood: Σ is right, not p(y)."""
+    model, n = estimate.model, estimate.data.observed
+    k = len(estimate.theta) + sum(map(len, estimate.starts or ()))
+    if isinstance(model, Chain):
+        k -= free_directions(model, estimate.data, estimate.initial).shape[1]
+    value = _innovations_value(estimate)
+    if value is None:  # white errors of one variance, which is one more unknown
+        objective = estimate.objective(Criterion.OE_QPEM)
+        squares = objective.value(estimate.theta) - objective.extras(estimate.theta)
+        value = n * (1 + math.log(max(squares / n, np.finfo(float).tiny)))
+        k += not isinstance(model, Chain)
+    deviance = value + n * math.log(2 * math.pi)
+    aic, small = deviance + 2 * k, 2 * k * (k + 1) / (n - k - 1) if n > k + 1 else math.inf
+    return InformationCriteria(deviance, k, aic, aic + small, deviance + k * math.log(n))
+
+
+def _innovations_value(estimate: Estimate) -> float | None:
+    """eᵀΛ⁻¹e + log det Λ, at its minimum if a stage found that; None without a Σ."""
+    if not getattr(estimate.model, "has_covariance", True):
+        return None
+    for stage in estimate.stages if estimate.options.penalty is None else ():
+        if stage.criterion is Criterion.OL_WQPEM and stage.role == "main":
+            return stage.solution.at.value
+    objective = estimate.objective(Criterion.OL_WQPEM)
+    try:
+        return objective.value(estimate.theta) - objective.extras(estimate.theta)
+    except Infeasible:
+        return None
