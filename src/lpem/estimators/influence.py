@@ -36,7 +36,8 @@ def invert(R: Array, scale: Array | None = None) -> tuple[Array, Array]:
     """
     p = R.shape[1]
     scale = column_scale(R) if scale is None else scale
-    _, values, axes = np.linalg.svd(np.vstack([R / scale, np.zeros((max(p - len(R), 0), p))]))
+    square = np.linalg.qr(R, mode="r") if len(R) > p else np.vstack([R, np.zeros((p - len(R), p))])
+    _, values, axes = np.linalg.svd(square / scale)
     told = values > RANK_TOLERANCE
     root, blind = axes[told].T / values[told], axes[~told]
     # A parameter is involved if the null space, at the tolerance, would dominate its variance.

@@ -47,7 +47,7 @@ def orthonormal(columns: Array) -> Array:
     """An orthonormal basis for the span of `columns`, strongest direction first."""
     if not columns.size:
         return columns[:, :0]
-    return columns @ invert(np.linalg.qr(columns, mode="r"))[0]
+    return columns @ invert(columns)[0]
 
 
 def uncorrelated(
