@@ -102,26 +102,18 @@ def test_no_thread_outlives_a_call(workers):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("lpem")]
 
 
-class Mortal:
-    """x², except that the first worker process to call it 10 times dies."""
+def test_a_dask_fit_outlives_a_worker(client, tmp_path):
+    mark, home = tmp_path / "died", os.getpid()
 
-    calls = 0
-
-    def __init__(self, mark):
-        self.mark, self.home = mark, os.getpid()
-
-    def __call__(self, x):
-        type(self).calls += 1
-        if os.getpid() != self.home and self.calls >= 10 and not self.mark.exists():
-            self.mark.touch()
-            os._exit(1)
+    def square(x):
+        if os.getpid() != home and not mark.exists():
+            with open(tmp_path / "calls", "a") as calls:
+                if calls.write(".") and calls.tell() >= 30:
+                    mark.touch()
+                    os._exit(1)
         return x**2
 
-
-def test_a_dask_fit_outlives_a_worker(client, tmp_path):
-    cloudpickle, mark = pytest.importorskip("cloudpickle"), tmp_path / "died"
-    doomed = lpem.Wiener(TF([0, 1], [1, Param("a", -0.2)]), lpem.Function(Mortal(mark)), w=None)
-    assert cloudpickle.dumps(doomed)
+    doomed = lpem.Wiener(TF([0, 1], [1, Param("a", -0.2)]), lpem.Function(square), w=None)
     result = lpem.fit(doomed, *records(4), executor=client)
     assert mark.exists()
     assert outcome(result) == outcome(lpem.fit(doomed, *records(4)))

@@ -89,7 +89,7 @@ def fit_many(
         listed = ", ".join(map(str, bad[:10])) + ", ..." * (len(bad) > 10)
         warnings.warn(
             f"{len(bad)} of {len(results)} fits did not converge (records {listed}); "
-            f"the first {results[bad[0]].message}",
+            f"the first: {results[bad[0]].message}",
             ConvergenceWarning,
             2,
         )

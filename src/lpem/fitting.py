@@ -130,7 +130,7 @@ def fit(
         )  # fmt: skip
         result = Result.of(finished(begun))
     if not result.converged:
-        warnings.warn(f"the fit did not converge; it {result.message}", ConvergenceWarning, 2)
+        warnings.warn(f"the fit did not converge: {result.message}", ConvergenceWarning, 2)
     return result
 
 

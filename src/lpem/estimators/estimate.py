@@ -92,8 +92,8 @@ class Estimate:
         solution = self.main.solution._replace(theta=self.theta)
         for stage in self.stages:
             if solution.converged and stage.role != "first" and not stage.solution.converged:
-                what = "the noise parameters" if stage.role == "noise" else stage.criterion.method
-                message = f"the search for {what} {stage.solution.message}"
+                what = "the noise parameters" if stage.role == "noise" else "the first stage"
+                message = f"in the search for {what}, {stage.solution.message}"
                 solution = solution._replace(converged=False, message=message)
         return solution
 

@@ -317,11 +317,12 @@ class _Descent:
         if states is None or self.phi is None:
             total = evaluate(self.frame, states)
         else:
-            step = np.concatenate([[1.0], phi - self.phi])
-            states = states._replace(z=self.best.z + self.best.slope @ step)  # type: ignore[operator]
+            slope: Array = self.best.slope  # type: ignore[assignment]
+            states = states._replace(z=self.best.z + slope[..., 1:] @ (phi - self.phi))
             long = objective.samples > _LONG * len(objective.data)
-            total = evaluate(self.frame, states, long)
-            if not long and self._unsettled(total):
+            if not long:  # the states' own pending step usually makes a search for them needless
+                total = evaluate(self.frame, states._replace(z=states.z + slope[..., 0]))
+            if long or self._unsettled(total):
                 total = evaluate(self.frame, states, True)
         if first or total.at.value < self.best.at.value:
             if total.pivot < 1e-3:
@@ -336,5 +337,5 @@ class _Descent:
         value, z, _ = total.at
         unit = 1.0 if self.objective.likelihood else value / self.objective.samples
         if value >= self.best.at.value:
-            return value - total.gain < self.best.at.value and total.gain > 1e-5 * unit
+            return value - 10 * (total.gain + self.best.gain) < self.best.at.value
         return total.gain > 1e-3 * unit + float(z @ z)

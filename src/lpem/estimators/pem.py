@@ -37,7 +37,7 @@ def oe_wqpem(estimate: Estimate) -> Estimate:
         estimate = fit_mean(estimate, role=None, tolerance=ROUGH)
         estimate = estimate.refined(Criterion.OE_WQPEM, _mean_basis(estimate), weight)
         return _fit_noise_after_mean(estimate)
-    estimate = fit_mean(estimate, role="first", tolerance=ROUGH**2)
+    estimate = fit_mean(estimate, role="first", tolerance=ROUGH / 10)
     if exact := _noise_free(estimate):
         return exact
     estimate = fit_noise(estimate)

@@ -303,7 +303,7 @@ class _Run:
             theta = self._shortened(theta)
         base, before = search.theta, search.at
         at = search.visit(theta)
-        if at is not None and not crosses:
+        if at is not None and not crosses and len(x) > 1:
             self._correct(base, before, theta, at)
         if search.at is not before:
             if crosses or search.held != self.held:
