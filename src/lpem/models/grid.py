@@ -1,6 +1,6 @@
-"""Continuous moments for a simulation that jumps with θ: thresholds, counts, chaos.
+"""Continuous moments for a simulation that jumps with θ: thresholds, counts, unstable points.
 
-Common draws do not make such a criterion smooth, and its derivative is zero almost everywhere.
+Common draws do not make such a criterion smooth, and its derivative says nothing of its trend.
 So the moments are simulated on a grid in those parameters, and interpolated linearly within the
 simplices of each cell. That takes one more run for each parameter, as differences do, and the
 weights are positive, so Σ stays positive definite.
@@ -9,6 +9,7 @@ weights are positive, so Σ stays positive definite.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,8 @@ from lpem.signals import Array
 #: a shorter one has a noisy slope.
 _EFFECT = 0.15
 
-#: draw(θ, seed) gives some realisations, (size, N, ny).
-Draw = Callable[[Array, int], Array]
+#: run(θ, seed) stacks the mean and √2 times the deviation of each output, over a few realisations.
+Run = Callable[[Array, int], Array]
 
 
 class Grid(NamedTuple):
@@ -52,38 +53,39 @@ class Grid(NamedTuple):
         return bool(np.all((self.cells <= 3 * other.cells) & (other.cells <= 3 * self.cells)))
 
 
-def find_grid(draw: Draw, theta: Array, parameters: Parameters) -> Grid:
-    """The grid for the parameters with which the realisations jump near θ."""
-    cells, here = np.zeros(len(theta)), draw(theta, 0)
-    for i, centre in enumerate(theta):
+def find_grid(run: Run, theta: Array, parameters: Parameters) -> Grid:
+    """The grid for the parameters with which the moments jump near θ."""
+    cells, here = np.zeros(len(theta)), run(theta, 0)
+
+    def jumps(step: Array) -> bool:
+        """Whether the tangent misses the secant."""
+        secant, tangent = ((run(theta + k * step, 0) - here) / k for k in (1, 1e-4))
+        miss = np.linalg.norm(tangent - secant)
+        return bool(miss > 0.5 * np.linalg.norm(secant) + 1e-9 * np.linalg.norm(here))
+
+    for i, centre in enumerate(theta if here[1].any() else ()):
         above, below = parameters.upper[i] - centre, centre - parameters.lower[i]
-        room, sign = max(above, below), 1 if above >= below else -1
-        unit = np.eye(len(theta))[i] * sign
+        room, unit = max(above, below), np.eye(len(theta))[i] * (1 if above >= below else -1)
         scale = min(abs(centre) or 1.0, room)
-        try:
-            near, far = (draw(theta + k * 1e-2 * scale * unit, 0) - here for k in (1, 2))
-        except Infeasible:
-            continue
-        # A second difference is small beside a first one, unless both are made of jumps.
-        with np.errstate(all="ignore"):
-            if np.linalg.norm(far - 2 * near) > 0.5 * np.linalg.norm(near):
-                cells[i] = _cell(draw, theta, unit, 0.1 * scale, room / 4)
+        with suppress(Infeasible), np.errstate(all="ignore"):
+            if jumps(1e-2 * scale * unit):
+                cell = _cell(run, theta, unit, 0.1 * scale, room / 4)
+                # A smooth curve may only have bent, as it does near a slow pole.
+                cells[i] = cell * jumps(cell / 4 * unit)
     return Grid(theta.copy(), cells)
 
 
-def _cell(draw: Draw, theta: Array, unit: Array, cell: float, longest: float) -> float:
-    def moments(at: Array) -> Array:
-        runs = np.array([draw(at, seed) for seed in (0, 1)])
-        return np.array([runs.mean(axis=1), np.sqrt(2) * runs.std(axis=1)])
-
-    here = moments(theta)
-    for _ in range(2):
+def _cell(run: Run, theta: Array, unit: Array, cell: float, longest: float) -> float:
+    here = np.array([run(theta, seed) for seed in (0, 1)])
+    for attempt in range(8):
         try:
-            moved = moments(theta + cell * unit) - here
+            moved = np.array([run(theta + cell * unit, seed) for seed in (0, 1)]) - here
+            # The product of two independent runs leaves out their noise.
+            squared = np.sum(moved[0] * moved[1]) / (np.sum(here[:, 1] ** 2) / 4)
+            factor = np.clip(_EFFECT / np.sqrt(max(squared, 1e-300)), 0.03, 2)
         except Infeasible:
-            cell /= 10
-            continue
-        # The product of two independent runs leaves out their noise.
-        effect = np.sum(moved[:, 0] * moved[:, 1]) / (np.sum(here[1] ** 2) / 4 + 1e-300)
-        cell = min(cell * max(_EFFECT / np.sqrt(max(effect, (_EFFECT / 2) ** 2)), 0.1), longest)
+            factor = 0.03
+        cell = min(cell * factor, longest)
+        if factor > 0.5 and attempt:
+            break
     return cell

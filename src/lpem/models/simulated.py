@@ -18,7 +18,7 @@ from scipy.linalg.lapack import dtrtri
 
 from lpem.models.forms import Autoregressive, Form
 from lpem.models.general import GeneralModel, GeneralPoint, seen_entries
-from lpem.models.grid import Grid
+from lpem.models.grid import Grid, find_grid
 from lpem.signals import Array, Data, Experiment, check_count
 
 MAX_BAND = 256
@@ -114,7 +114,7 @@ class SimulatedModel(GeneralModel):
             old is not None
             and mean_size <= 2.1 * old.mean_size
             and needed <= 2.1 * old.size
-            and (grid is None or old.grid is None or grid.resembles(old.grid))
+            and (old.grid is None or grid.resembles(old.grid))
             and warm_up <= (old.warm_up or 0)
             and pilot.loss(old.lags or 0) <= pilot.loss(lags) + 6 * _BAND_LOSS
         ):
@@ -157,9 +157,16 @@ class SimulatedPoint(GeneralPoint):
         """Samples to run before the record starts."""
         return 0
 
-    def grid(self, experiment: Experiment) -> Grid | None:
-        """The grid on which to simulate, if the model may jump with θ."""
-        return None
+    def grid(self, experiment: Experiment) -> Grid:
+        """The grid on which to simulate the parameters with which the moments jump."""
+        size, start = min(127, self.model.size_for(0, 1)), self._start(experiment, None)
+
+        def run(theta: Array, seed: int) -> Array:
+            plan = Plan(size, size, 0, seed=_PILOT_SEEDS[seed])
+            mean, band = self.tally(theta, experiment, start, plan, _PILOT_SAMPLES)
+            return np.array([mean.ravel(), np.sqrt(2 * band[:, 0])])
+
+        return find_grid(run, self.theta, self.model.parameters)
 
     def first(self, theta: Array, experiment: Experiment, start: Array | None) -> Array:
         plan = self._plan(experiment)
@@ -214,13 +221,14 @@ class SimulatedPoint(GeneralPoint):
     ) -> tuple[Array, Array]:
         if plan.grid is None or not plan.grid.cells.any():
             return self.tally(theta, experiment, start, plan)
-        runs = self.kept(experiment, f"vertices for {plan.lags} lags", dict[bytes, Any])
+        runs = self.kept(experiment, f"vertices for {plan.lags} lags", dict[Any, Any])
         mean: Any = 0.0
         band: Any = 0.0
         for weight, vertex in plan.grid.corners(theta, self.model.parameters):
-            run = runs.get(vertex.tobytes()) or self.tally(vertex, experiment, start, plan)
-            if theta is self.theta:
-                runs[vertex.tobytes()] = run
+            key = vertex.tobytes(), None if start is None else start.tobytes()
+            run = runs.get(key) or self.tally(vertex, experiment, start, plan)
+            if theta is self.theta and self.directions.size:  # differences meet the same vertices
+                runs[key] = run
             mean, band = mean + weight * run[0], band + weight * run[1]
         return mean, band
 
@@ -294,9 +302,9 @@ class Pilot:
 def band_width(plan: Plan, ny: int) -> int:
     """The stacked entries in a band of `plan.lags` samples."""
     width = 0 if plan.lags is None else (plan.lags + 1) * ny
-    if 1 < plan.size < 2 * width:
+    if 1 < plan.size < width + 8:
         raise ValueError(
-            f"a band of {plan.lags} samples of {ny} outputs needs at least {2 * width} "
+            f"a band of {plan.lags} samples of {ny} outputs needs at least {width + 8} "
             f"realisations, not {plan.size}; set realisations or a smaller band"
         )
     return width

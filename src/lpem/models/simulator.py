@@ -10,7 +10,6 @@ import numpy as np
 from lpem._core.ensemble import Tally, refusal
 from lpem.blocks.param import Param
 from lpem.models.general import call, check_callable, user_input
-from lpem.models.grid import Grid, find_grid
 from lpem.models.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
 from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, generator
 
@@ -99,14 +98,6 @@ class SimulatorPoint(SimulatedPoint):
     """The moments of a `Simulator` at one θ."""
 
     model: Simulator
-
-    def grid(self, experiment: Experiment) -> Grid:
-        size = max(2**17 // len(experiment), _LEAST_CHUNK)
-
-        def draw(theta: Array, seed: int) -> Array:
-            return self.model.draw(theta, experiment, generator(seed, "grid"), size).copy()
-
-        return find_grid(draw, self.theta, self.model.parameters)
 
     def tally(
         self,

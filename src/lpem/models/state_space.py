@@ -195,7 +195,8 @@ class StateSpace(SimulatedModel):
             shape = count, root.shape[1]
             return np.zeros(shape) if rng is None else rng.standard_normal(shape)
 
-        x = point.origin(system, experiment, None) + draws(1, system.P0_root) @ system.P0_root.T
+        spread = point.start_root(system)
+        x = point.origin(system, experiment, None) + draws(1, spread) @ spread.T
         tally, shocks = Tally(samples * self.ny, 1, 0), draws(warm_up + samples, system.Q_root)
         point.run(system, experiment.u, x.T.copy(), shocks, -warm_up, samples, tally)
         return tally.mean.reshape(samples, -1) + draws(samples, system.R_root) @ system.R_root.T
@@ -279,6 +280,14 @@ class StateSpacePoint(SimulatedPoint):
             return np.zeros(self.model.nx)
         return self._rest(experiment) if start is None else start
 
+    def start_root(self, system: System) -> Array:
+        """The root of the first state's covariance: P0, or for an unknown state by default Q.
+
+        An unknown state with no noise could match y[0] exactly, and OL-WQPEM would fall without
+        bound as R went to zero.
+        """
+        return system.Q_root if self.states and not system.P0_root.size else system.P0_root
+
     def warm_up(self, experiment: Experiment) -> int:
         """Samples after which the states have forgotten how they began, to seven digits."""
         if self.initial != "periodic":
@@ -309,8 +318,8 @@ class StateSpacePoint(SimulatedPoint):
         ny, last = self.model.ny, min(len(experiment), samples or len(experiment))
         x = np.repeat(self.origin(system, experiment, start)[:, None], plan.size, axis=1)
         noise = lattice(max(plan.size, min(MULTIPLIERS)), plan.seed)
-        if system.P0_root.size:
-            x += system.P0_root @ noise.draws(_START_DRAWS, system.P0_root.shape[1])
+        if (spread := self.start_root(system)).size:
+            x += spread @ noise.draws(_START_DRAWS, spread.shape[1])
         tally = Tally(last * ny, plan.size, band_width(plan, ny))
         self.run(system, experiment.u, x, noise, -(plan.warm_up or 0), last, tally)
         if plan.lags is not None:
