@@ -174,6 +174,7 @@ class Objective:
                     search, space.start, space.lower, space.upper, solver=solver, report=report,
                     max_iter=max_iter - iterations, tolerance=tolerance, samples=self.samples,
                     likelihood=self.likelihood, signal=self._signal(),
+                    precision=1e-9 + self.model.roughness / self.samples,
                 )  # fmt: skip
                 theta, iterations = space.theta(solution.theta), iterations + solution.iterations
                 if self._states is not None:

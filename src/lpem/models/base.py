@@ -89,6 +89,11 @@ class Model(Immutable, ABC):
             'write it with blocks or as a StateSpace, or use method="auto"'
         )
 
+    @property
+    def roughness(self) -> float:
+        """The decrease, in noise variances, that kinks in the criterion may promise in vain."""
+        return 0.0
+
     def with_initial(self, initial: str) -> Self:
         """A copy with another default for `initial`."""
         return self._copy(initial=self.check_initial(initial))

@@ -80,6 +80,11 @@ class SimulatedModel(GeneralModel):
         """Without the plan of an earlier fit, which suits that fit's data and depends on its y."""
         return super().adapted(data)._copy(plan=None)
 
+    @property
+    def roughness(self) -> float:
+        grid = None if self.plan is None else self.plan.grid
+        return 0.0 if grid is None else 0.1 * int(np.count_nonzero(grid.cells))
+
     def sketch(self, seed: int = 0) -> Self:
         size = min(self.sizes[0], self.realisations or self.sizes[0])
         lags = 2 if self.band is None and (self.ny or 1) < 5 else 0
