@@ -11,7 +11,7 @@ import numpy as np
 from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
-from lpem.estimators.curve import Curve, Regression, UserFunction
+from lpem.estimators.curve import Curve, Regression, UserFunction, check_jacobian
 from lpem.estimators.influence import invert
 from lpem.estimators.longrun import degrees_of_freedom, long_run
 from lpem.estimators.stationary import solve_to_minimum
@@ -35,6 +35,7 @@ def nls(
     covariance: str = "textbook",
     max_iter: int = 2000,
     tolerance: float = 1e-14,
+    **unknown: Any,
 ) -> Result:
     """Minimise Σ (y − fn(x, p))² over p.
 
@@ -77,6 +78,7 @@ def nls(
     >>> round(result.params["tau"], 2), round(result.stderr["tau"], 2)
     (1.43, 0.06)
     """
+    checks.refuse_unknown(unknown, nls)
     check_choice(covariance, "covariance", ("textbook", "sandwich", "hac"))
     if not as_number(tolerance, "tolerance") > 0:
         raise ValueError(f"tolerance is {tolerance}; it must be positive")
@@ -103,7 +105,9 @@ def nls(
     result.residuals = (problem.y.ravel() - fitted).reshape(problem.shape)
     result.uncertainty = _uncertainty(problem, rows, found.at.R, covariance)
     if not found.converged:
-        warnings.warn(f"nls did not converge: {found.message}", ConvergenceWarning, 2)
+        check = jac is None or check_jacobian(fn, jac, x, params, bounds=bounds, tolerance=1e-3)
+        cause = "" if check else f". {check}"
+        warnings.warn(f"nls did not converge: {found.message}{cause}", ConvergenceWarning, 2)
     return result
 
 

@@ -126,7 +126,12 @@ def named(coefficient: Coefficient, name: str) -> Coefficient:
 def valued(coefficient: Coefficient, values: Mapping[str, float | None]) -> Coefficient:
     """`coefficient` with its new value, if `values` has one for it."""
     if isinstance(coefficient, Param) and coefficient.name in values:
-        return replace(coefficient, value=values[coefficient.name])
+        value = values[coefficient.name]
+        if coefficient.bounds is None and isinstance(value, float) and math.isfinite(value):
+            other = object.__new__(Param)  # nothing to check, and a fit makes many of these
+            vars(other).update(vars(coefficient), value=float(value))
+            return other
+        return replace(coefficient, value=value)
     return coefficient
 
 

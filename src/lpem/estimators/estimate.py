@@ -17,6 +17,7 @@ from lpem.estimators.subspace import selection
 from lpem.estimators.weights import MatrixWeight, ModelWeight
 from lpem.models.base import Model
 from lpem.models.chain import Chain
+from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion
 from lpem.parallel import Workers
 from lpem.progress import Progress
@@ -144,7 +145,9 @@ class Estimate:
             basis = selection(~noise_only(self.model)) if mean else np.eye(len(self.theta))
         objective, options = self.objective(criterion, weight, basis), self.options
         theta = self.theta
-        if criterion >= Criterion.OL_QPEM and objective.samples >= _DEAR and basis.size:
+        # A linear model's start values come from a part already.
+        dear = criterion >= Criterion.OL_QPEM and not isinstance(self.model, LinearModel)
+        if dear and objective.samples >= _DEAR and basis.size:
             theta = self._from_a_part(objective)
         if tolerance is None:
             # Beyond 2000 samples θ is found to a constant precision, up to 0.03 standard errors.

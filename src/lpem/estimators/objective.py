@@ -20,6 +20,7 @@ from lpem.estimators.weights import Errors, MatrixWeight, ModelWeight
 from lpem.models import gauge
 from lpem.models.base import Model
 from lpem.models.chain import Chain
+from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion, Point, Sums
 from lpem.parallel import Group, Workers
 from lpem.signals import Array, Data
@@ -221,6 +222,8 @@ class Objective:
     def _without_gauge(self, theta: Array, basis: Array) -> Array:
         """Rounding, or the states' prior, would otherwise draw a search along a free gain."""
         model = self.model
+        if isinstance(model, LinearModel):  # its polynomials are monic
+            return basis
         if not isinstance(model, Chain) or basis.shape[1] < 2 or basis.sum() != basis.shape[1]:
             return basis
         null = gauge.free_directions(with_theta(model, theta), self.data, self.initial)

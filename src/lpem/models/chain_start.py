@@ -58,13 +58,15 @@ def spread(point: ChainPoint, experiment: Experiment) -> Array:
     if layout.G1 and layout.G2:
         latent = point.flow(head, lanes=False).signals(True)[..., 0]
         second = through(latent, links.f, layout.f)
-    roots = [np.zeros((0, 0))]
+    root, at = np.zeros((layout.sizes[3],) * 2), 0
     # G2's state enters linearly, where a vague prior does no harm.
     for filters, x, width in ((layout.G1, first, 2.0), (layout.G2, second, 1e3)):
         for row, order, source, _ in filters:
             size = float(np.std(x[:, source])) or float(np.abs(x[0, source])) or 1.0
-            roots.append(width * size * _unit_spread(*polynomials(values, row, order)))
-    return linalg.block_diag(*roots)
+            unit = _unit_spread(*polynomials(values, row, order))
+            root[at : at + order, at : at + order] = width * size * unit
+            at += order
+    return root
 
 
 def _transition(a: Array) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, linalg
 
+from lpem._core.poles import settling_time
 from lpem.signals import Array, Data, Experiment
 
 _ROWS_AT_ONCE = 4096
@@ -132,6 +133,8 @@ def hankel_denominators(h: Array, orders: Iterable[int]) -> list[Array]:
 
 def stabilised(polynomial: Array, radius: float = 0.9995) -> Array:
     """A monic `polynomial` with its roots reflected into the unit circle, within `radius`."""
+    if settling_time(polynomial / radius ** np.arange(len(polynomial))) >= 0:
+        return polynomial
     roots = np.roots(polynomial)
     size = np.abs(roots)
     outside = size > radius

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lpem._core.poles import settling_time
 from lpem.blocks.param import Param
 from lpem.errors import Infeasible
 from lpem.estimators.objective import Objective
@@ -40,16 +41,28 @@ class _Guess(NamedTuple):
 
 
 def candidates(model: LinearModel, data: Data, initial: str) -> list[LinearModel]:
-    """The model with a start for every parameter that has no value."""
+    """The model with a start for every parameter that has no value, or an unstable one."""
     unknown = {name for name, value in model.params.items() if value is None}
-    if not unknown:
+    if not unknown and _is_stable(model):
         return [model]
-    values = dict.fromkeys(unknown, 0.0)  # what stays zero is the covariance between outputs
+    parameters = model.parameters
+    values = dict.fromkeys(parameters.names, 0.0)  # the covariances between outputs stay zero
     for output in range(data.ny):
         one = _only(data, output)
         named = zip(model.output_terms(output), _start(model, output, one, initial), strict=True)
-        values |= {p.name: v for p, v in named if isinstance(p, Param) and p.name in unknown}
-    return [model.valued(values)]
+        values |= {p.name: v for p, v in named if isinstance(p, Param)}
+    for p in model.links.offset:
+        if isinstance(p, Param) and p.name in values:
+            i = parameters.index[p.name]
+            offset = (values[p.name] - p.shift) / p.gain
+            values[p.name] = float(min(max(offset, parameters.lower[i]), parameters.upper[i]))
+    kept = model.valued({name: values[name] for name in unknown})
+    return [kept if len(unknown) == len(values) or _is_stable(kept) else model.valued(values)]
+
+
+def _is_stable(model: LinearModel) -> bool:
+    filters = (*(G for row in model.links.G2 for G in row), *model.links.v[0].filters)
+    return all(settling_time(one.den) >= 0 for one in filters)
 
 
 def _start(model: LinearModel, output: int, data: Data, initial: str) -> list[float]:
