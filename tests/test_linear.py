@@ -140,6 +140,9 @@ def test_several_channels_come_from_the_data(kind):
         assert_allclose(result.model.G[i][j].num, gains[i, j] * np.array(B), atol=0.06)
         assert_allclose(result.model.G[i][j].den, F, atol=0.03)
     assert_allclose(result.model.v.var, np.cov(e.T), atol=0.01)
+    alone = fit(MODELS[kind](2), u, y[:, 1])
+    assert_allclose(result.params["G[1][0].b1"], alone.params["G[0][0].b1"], atol=1e-4)
+    assert_allclose(result.stderr["G[1][0].b1"], alone.stderr["G[0][0].b1"], rtol=0.1)
 
 
 def test_orders_as_matrices():
@@ -180,7 +183,9 @@ def test_the_gas_furnace_gives_box_and_jenkins_model(data_dir):
 
 @pytest.mark.parametrize(("name", "nk"), [("dryer", 2), ("exchanger", 0)])
 def test_daisy_records_fit_and_richer_models_fit_no_worse(data_dir, name, nk):
-    results = {k: fit(make(3, nk=nk), *datasets.daisy(data_dir, name)) for k, make in MODELS.items()}
+    results = {
+        k: fit(make(3, nk=nk), *datasets.daisy(data_dir, name)) for k, make in MODELS.items()
+    }
     assert all(result.converged for result in results.values())
     error = {kind: np.mean(result.residuals[20:] ** 2) for kind, result in results.items()}
     assert error["bj"] <= error["armax"] <= min(error["arx"], error["oe"])

@@ -216,3 +216,15 @@ def test_the_result_prints_and_pickles():
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         nls(**{"fn": decay, "x": X, "y": Y, "start": START} | change)
+
+
+def test_the_result_is_compared_diagnosed_ranked_and_plotted_like_any_other():
+    right, wrong = nls(decay, X, Y, START), nls(line, X, Y, LINE)
+    assert_allclose(right.compare(X, Y).rmse, np.sqrt(right.cost))
+    assert right.diagnose(0.001).checks["whiteness"].passed
+    assert not wrong.diagnose().checks["whiteness"].passed
+    assert right.bic < wrong.bic
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    figure = right.plot()
+    assert_allclose(figure.axes[0].lines[1].get_xydata(), np.column_stack([X, right.model(X)]))
+    pyplot.close(figure)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from lpem import checks
-from lpem.fitting import finished, prepared, refuse_unknown
+from lpem.checks import refuse_unknown
+from lpem.fitting import finished, fit, prepared
 from lpem.models.base import Model
 from lpem.parallel import Workers
 from lpem.progress import Progress
@@ -70,7 +71,7 @@ def fit_many(
     >>> [round(result.params["b"], 1) for result in fit_many(model, u, ys)]
     [2.0, 3.0]
     """
-    refuse_unknown(options)
+    refuse_unknown(options, fit)
     checks.check_model(model)
     records = _records(us, ys, options)
     size = 1 if executor is None else math.ceil(len(records) / _TASKS) or 1

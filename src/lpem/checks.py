@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,17 @@ from lpem.estimators.weights import MatrixWeight, ModelWeight, square_root
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.signals import Array, Data, as_real
+
+
+def refuse_unknown(options: Mapping[str, Any], function: Callable[..., Any]) -> None:
+    """Raise TypeError for a name that is not an option of `function`, and list those that are."""
+    if not options:
+        return
+    parameters = inspect.signature(function).parameters.values()
+    known = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
+    for name in options:
+        if name not in known:
+            raise TypeError(f"unknown option {name!r}; choose from {', '.join(known)}")
 
 
 def check_model(model: Any) -> Model:
@@ -77,7 +89,7 @@ def as_weight(weight: Any, data: Data, initial: str) -> ModelWeight | MatrixWeig
     return ModelWeight(weight, initial if initial in weight.initial_modes else "zero")
 
 
-def as_penalty(regularization: Any, model: Model) -> Array | None:
+def as_penalty(regularization: Any, model: Any) -> Array | None:
     """A such that ‖A θ‖² is the penalty."""
     if regularization is None:
         return None

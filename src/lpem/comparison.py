@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from lpem import plotting
+from lpem.estimators.curve import Curve, shaped
 from lpem.estimators.objective import Objective
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.models.point import Criterion
-from lpem.signals import Array, Data, Experiment, as_data, check_count
+from lpem.signals import Array, Data, Experiment, as_data, as_signal, check_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,13 @@ def compare(
         kind = "mean" if process_noise else "noise-free simulation"
         outputs = _means(model if process_noise else _quiet(model), data, initial, estimate_on)
     return scored(data, outputs, kind, skip)
+
+
+def compare_curve(curve: Curve, x: Any, y: Any, skip: int) -> Comparison:
+    """`Result.compare` for a fit by `nls`."""
+    data = as_data(None, as_signal(y, "y", missing=True))
+    fitted = shaped(curve(x), np.shape(y), "fn").reshape(-1, data.ny)
+    return scored(data, [fitted], "fn", check_count(skip, "skip"))
 
 
 def scored(data: Data, outputs: list[Array], kind: str, skip: int) -> Comparison:

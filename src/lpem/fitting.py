@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -121,7 +120,7 @@ def fit(
     >>> round(fit(model, u, y, method="oe-wqpem").params["a"], 1)
     0.7
     """
-    refuse_unknown(unknown)
+    checks.refuse_unknown(unknown, fit)
     with Workers(workers, executor) as pool, Progress(progress) as bar:
         begun = prepared(
             model, u, y, method=method, initial=initial, solver=solver, max_iter=max_iter,
@@ -132,16 +131,6 @@ def fit(
     if not result.converged:
         warnings.warn(f"the fit did not converge: {result.message}", ConvergenceWarning, 2)
     return result
-
-
-def refuse_unknown(options: dict[str, Any]) -> None:
-    """Raise TypeError for a name that is not an option of `fit`, and list those that are."""
-    for name in options:
-        if name not in _OPTIONS:
-            raise TypeError(f"unknown option {name!r}; choose from {', '.join(_OPTIONS)}")
-
-
-_OPTIONS = [p.name for p in inspect.signature(fit).parameters.values() if p.kind == p.KEYWORD_ONLY]
 
 
 def prepared(

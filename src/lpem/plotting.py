@@ -10,6 +10,7 @@ import numpy as np
 
 from lpem.blocks.nonlinear import Nonlinearity
 from lpem.blocks.tf import TF
+from lpem.estimators.curve import Curve
 from lpem.inference import bands
 from lpem.inference.correlation import Correlogram, block_stderr, correlogram
 from lpem.inference.uncertainty import Uncertainty, quantile
@@ -33,6 +34,8 @@ _QUIET = "0.6"
 def overview(result: Result, channel: int = 0) -> Figure:
     """Every panel that applies to `result`, in one figure. Bands are 95 % for each point."""
     model, estimate = result.model, result.estimate
+    if isinstance(model, Curve):
+        return _regression(result, _check_channel(result, channel))
     tests: list[Callable[..., Any]] = []
     if estimate is not None:
         _check_channel(result, channel)
@@ -175,6 +178,20 @@ def comparison(compared: Comparison, ax: Axes | None = None) -> Any:
         title = f"Experiment {record} (all together: {title})" if len(outputs) > 1 else title
         _label(one, title, "sample", f"y[{channel}]" if outputs[0].shape[1] > 1 else "y", columns=4)
     return axes[0].figure
+
+
+def _regression(result: Result, channel: int) -> Figure:
+    """The points and the curve of a fit by `nls`, above its normalised residuals."""
+    residuals = result.normalised
+    x, seen = residuals.drivers[0][:, 0], residuals.seen[0][:, channel] > 0
+    order, figure = np.argsort(x), _figure(8, 6)
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    top.plot(x, residuals.outputs[0][:, channel], ".", color=_QUIET, label="y")
+    top.plot(x[order], residuals.means[0][order, channel], "C0", label="fn")
+    _label(top, "Fit", "", "y", columns=2)
+    bottom.plot(x[seen], residuals.errors[0][seen, channel], ".", color="C3")
+    _label(bottom, "Normalised residuals", "x")
+    return figure
 
 
 def _filters(model: Any) -> Iterator[tuple[str, TF]]:

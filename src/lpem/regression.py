@@ -12,12 +12,11 @@ from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
 from lpem.estimators.curve import Curve, Regression, UserFunction, check_jacobian
-from lpem.estimators.influence import invert
-from lpem.estimators.longrun import degrees_of_freedom, long_run
+from lpem.estimators.solver import Solution
 from lpem.estimators.stationary import solve_to_minimum
-from lpem.inference.uncertainty import Uncertainty
+from lpem.inference import least_squares
 from lpem.result import ConvergenceWarning, Result
-from lpem.signals import Array, check_choice, check_count
+from lpem.signals import check_choice, check_count
 
 
 def nls(
@@ -52,8 +51,8 @@ def nls(
     jac : callable, optional
         `jac(x, p)` returns ∂fn/∂p as (N, parameters), or as a mapping from names to columns.
     solver : str
-        "auto" or "lm" for Levenberg-Marquardt; "trust-region", "gauss-newton", "newton",
-        "quasi-newton" or "steepest-descent".
+        "lm" for Levenberg-Marquardt, "trust-region", "gauss-newton", "newton", "quasi-newton" or
+        "steepest-descent". "auto" is "lm", and then "trust-region" if that gets stuck.
     weights : array, optional
         The factor on each squared error, 1/variance up to a constant; or a matrix W for rᵀ W r.
     bounds : mapping, optional
@@ -76,22 +75,30 @@ def nls(
     ...     return p["a"] * np.exp(-x / p["tau"])
     >>> result = nls(decay, [0, 1, 2, 3], [4.0, 2.1, 0.9, 0.5], {"a": 1, "tau": 1})
     >>> round(result.params["tau"], 2), round(result.stderr["tau"], 2)
-    (1.43, 0.06)
+    (1.43, 0.07)
     """
     checks.refuse_unknown(unknown, nls)
-    check_choice(covariance, "covariance", ("textbook", "sandwich", "hac"))
+    check_choice(covariance, "covariance", least_squares.COVARIANCES)
     if not as_number(tolerance, "tolerance") > 0:
         raise ValueError(f"tolerance is {tolerance}; it must be positive")
     curve = Curve(fn, start, bounds)
     penalty, prefilter = checks.as_penalty(regularization, curve), checks.as_prefilter(prefilter)
     problem, p = Regression(curve, x, y, jac, weights, penalty, prefilter), curve.parameters
+
+    def search(solver: str) -> Solution:
+        return solve_to_minimum(
+            problem.linearised, problem.value, p.values, p.lower, p.upper, solver=solver,
+            max_iter=check_count(max_iter, "max_iter"), tolerance=tolerance,
+            samples=problem.samples, signal=problem.signal, precision=1e-15,
+        )  # fmt: skip
+
     with np.errstate(all="ignore"):
         try:
-            found = solve_to_minimum(
-                problem.linearised, problem.value, p.values, p.lower, p.upper, solver=solver,
-                max_iter=check_count(max_iter, "max_iter"), tolerance=tolerance,
-                samples=problem.samples, signal=problem.signal, precision=1e-15,
-            )  # fmt: skip
+            # A user's start may be far off, where plain steps are the safer ones.
+            found = search("lm" if solver == "auto" else solver)
+            if solver == "auto" and not found.converged and found.iterations < max_iter:
+                other = search("trust-region")
+                found = other if other.at.value <= found.at.value else found
         except Infeasible:
             what = "fn has no finite derivatives" if jac is None else "jac is not finite"
             raise ValueError(f"{what} at the start values") from None
@@ -103,28 +110,11 @@ def nls(
         found.iterations, cost, problem.samples,
     )  # fmt: skip
     result.residuals = (problem.y.ravel() - fitted).reshape(problem.shape)
-    result.uncertainty = _uncertainty(problem, rows, found.at.R, covariance)
+    result.uncertainty = least_squares.uncertainty(problem, rows, found.at.R, covariance)
+    result.normalised = least_squares.normalised(problem, rows, fitted)
+    result.information_criteria = least_squares.information_criteria(problem, cost)
     if not found.converged:
         check = jac is None or check_jacobian(fn, jac, x, params, bounds=bounds, tolerance=1e-3)
         cause = "" if check else f". {check}"
         warnings.warn(f"nls did not converge: {found.message}{cause}", ConvergenceWarning, 2)
     return result
-
-
-def _uncertainty(problem: Regression, rows: Array, R: Array, kind: str) -> Uncertainty:
-    """The error of θ is H⁻¹ Jᵀ r, with H = RᵀR. Without a penalty, H⁻¹ JᵀJ H⁻¹ = (JᵀJ)⁻¹."""
-    names, r = problem.curve.parameters.names, rows[:, -1]
-    root, blind = invert(R)
-    dof = problem.samples - root.shape[1]
-    if not dof:  # an interpolation says nothing about the noise
-        return Uncertainty(names, np.zeros(R.shape), np.eye(len(R)), np.ones(len(R)))
-    influence = rows[:, :-1] @ root @ root.T
-    if kind == "textbook":
-        factor, dofs = influence * np.sqrt(r @ r / problem.samples), np.full(len(R), float(dof))
-    else:
-        # The outputs of one sample may be correlated with each other.
-        factor = terms = (influence * r[:, None]).reshape(len(problem.y), -1, len(R)).sum(axis=1)
-        if kind == "hac":
-            factor = long_run(terms, len(terms))
-        dofs = degrees_of_freedom(terms, min(len(factor), dof))
-    return Uncertainty(names, factor.T @ factor * (problem.samples / dof), blind, dofs)

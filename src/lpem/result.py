@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 from lpem import plotting
 from lpem.blocks.nonlinear import Nonlinearity
 from lpem.blocks.tf import TF
-from lpem.comparison import Comparison, compare
+from lpem.comparison import Comparison, compare, compare_curve
+from lpem.estimators.curve import Curve
 from lpem.estimators.estimate import Estimate
 from lpem.inference import bands, design, diagnostics
 from lpem.inference.covariance import sandwich
@@ -21,7 +22,6 @@ from lpem.inference.criteria import InformationCriteria, information_criteria
 from lpem.inference.information import likelihood_uncertainty
 from lpem.inference.residuals import Residuals, normalised
 from lpem.inference.uncertainty import Uncertainty
-from lpem.models.base import Model
 from lpem.models.point import Criterion
 from lpem.signals import Array
 from lpem.tables import Table
@@ -236,8 +236,10 @@ class Result:
         initial : {"estimate", "periodic", "zero"}, optional
             How the record starts; by default `model.initial`.
         """
-        if not isinstance(self.model, Model):
-            raise TypeError("compare needs a dynamic model, and this result has none")
+        if isinstance(self.model, Curve):
+            if (steps, estimate_on, initial) != (None, None, None):
+                raise ValueError("steps, estimate_on and initial need a dynamic model")
+            return compare_curve(self.model, u, y, skip)
         return compare(
             self.model, u, y, steps=steps, process_noise=process_noise, estimate_on=estimate_on,
             skip=skip, initial=initial,

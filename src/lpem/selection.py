@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from lpem import checks
-from lpem.fitting import fit, refuse_unknown
+from lpem.checks import refuse_unknown
+from lpem.fitting import fit
 from lpem.models.base import Model
 from lpem.result import Result
 from lpem.signals import check_choice
@@ -40,7 +41,7 @@ def select(
     >>> select(models, u, y)[0].model.G.delay
     2
     """
-    refuse_unknown(options)
+    refuse_unknown(options, fit)
     check_choice(criterion, "criterion", ("bic", "aic", "aicc"))
     if not isinstance(models, Iterable) or isinstance(models, str):
         raise TypeError(f"models must be a list of models, not a {type(models).__name__}")

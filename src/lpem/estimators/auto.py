@@ -21,6 +21,7 @@ from lpem.estimators.longrun import block_length, hotelling, long_run
 from lpem.estimators.subspace import selection
 from lpem.estimators.weights import ModelWeight
 from lpem.models.gauge import null_directions
+from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion
 from lpem.signals import Array
 
@@ -46,6 +47,8 @@ class Split(NamedTuple):
 
 def auto(estimate: Estimate) -> Estimate:
     """OL-WQPEM, then OE-WQPEM where that is a gain."""
+    if isinstance(estimate.model, LinearModel) and estimate.model.ny > 1:
+        return _output_by_output(estimate, estimate.model)
     first = pem.ol_wqpem(replace(estimate, method=Criterion.OL_WQPEM.method))
     if first.main.criterion is not Criterion.OL_WQPEM:  # the data are free of noise
         return replace(first, method=first.main.criterion.method)
@@ -94,6 +97,30 @@ def compared(estimate: Estimate, weight: ModelWeight) -> Split:
     both = Scores.of(estimate.objective(Criterion.OL_WQPEM), theta, block)
     mean = Scores.of(estimate.objective(Criterion.OE_WQPEM, weight), theta, block)
     return split(estimate, both, mean)
+
+
+def _output_by_output(estimate: Estimate, model: LinearModel) -> Estimate:
+    """OL-WQPEM as if the outputs' noises were uncorrelated, and then their covariance.
+
+    No output is predicted from another's past, so on most plants the model is not exact. A joint
+    criterion would then spoil each output's own prediction to make the errors more alike.
+    """
+    apart = pem.ol_wqpem(replace(estimate, model=model.uncorrelated(), method="ol-wqpem"))
+    names, values = model.parameters.names, apart.model.params
+    theta = np.array([values.get(name, 0.0) for name in names])
+    kept = np.array([name in values for name in names])
+    within = np.array([[own == name for own in values] for name in names], dtype=float)
+    zeroed = tuple(np.flatnonzero(~kept).tolist())
+    stages = tuple(
+        stage._replace(
+            basis=within @ stage.basis, solution=stage.solution._replace(theta=theta), zeroed=zeroed
+        )
+        for stage in apart.stages
+    )
+    joint = replace(apart, model=roles.with_theta(model, theta), stages=stages)
+    if apart.main.criterion is not Criterion.OL_WQPEM:  # the data are free of noise
+        return replace(joint, method=apart.main.criterion.method)
+    return joint.refined(Criterion.OL_WQPEM, selection(roles.variances(model)), role="noise")
 
 
 def _second_stage(first: Estimate) -> Estimate:

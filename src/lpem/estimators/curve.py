@@ -81,7 +81,7 @@ class Curve(Immutable):
                 raise ValueError(
                     f"jac returned {list(given)}, but the parameters are {list(names)}"
                 )
-            return np.column_stack([_shaped(given[n], shape, f"jac[{n!r}]").ravel() for n in names])
+            return np.column_stack([shaped(given[n], shape, f"jac[{n!r}]").ravel() for n in names])
         J, wanted = as_real(given, "the result of jac"), (math.prod(shape), len(names))
         if J.shape not in (wanted, (*shape, len(names))) and (len(names), J.shape) != (1, shape):
             raise ValueError(
@@ -161,7 +161,7 @@ class Regression:
         rows = self.rows(theta)
         if len(self.penalty):
             rows = np.vstack([rows, np.column_stack([self.penalty, self.penalty @ theta])])
-        R = np.linalg.qr(rows, mode="r")[: len(theta)]
+        R = np.asarray(np.linalg.qr(rows, mode="r"))[: len(theta)]
         return Linearisation(float(rows[:, -1] @ rows[:, -1]), R[:, -1], R[:, :-1])
 
     def value(self, theta: Array) -> float:
@@ -174,7 +174,7 @@ class Regression:
         return value if math.isfinite(value) else math.inf
 
     def _shaped_like_y(self, fitted: Array) -> Array:
-        return _shaped(fitted, self.shape, "fn").ravel()
+        return shaped(fitted, self.shape, "fn").ravel()
 
     def _weighted(self, rows: Array) -> Array:
         if self.samples < len(rows):
@@ -281,7 +281,8 @@ def as_regressors(x: Any) -> Any:
     return view
 
 
-def _shaped(values: Any, shape: tuple[int, ...], what: str) -> Array:
+def shaped(values: Any, shape: tuple[int, ...], what: str) -> Array:
+    """What the function `what` returned, if it is one number or has `shape` but for unit axes."""
     array = as_real(values, f"the result of {what}")
     if array.ndim == 0:
         return np.broadcast_to(array, shape)

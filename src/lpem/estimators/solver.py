@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -245,11 +246,14 @@ def solve(
     return Solution(search.theta, search.at, converged, message, search.iterations)
 
 
-def levenberg_marquardt(search: Search) -> None:
-    """MINPACK on the parameters that no bound holds, restarted when that set changes."""
+def levenberg_marquardt(search: Search, corrected: bool = False) -> None:
+    """MINPACK on the parameters that no bound holds, restarted when that set changes.
+
+    `corrected` steps follow a curved valley much faster, but from afar they may leap into another.
+    """
     radius = 100 * math.sqrt(search.expected) + search.reach
     while True:
-        run = _Run(search)
+        run = _Run(search, corrected)
         try:
             # The origin is the start, so `factor` is the first trust radius.
             leastsq(
@@ -264,7 +268,7 @@ def levenberg_marquardt(search: Search) -> None:
 
 #: Each takes steps through `Search.visit` until that raises, and returns if it is stuck.
 SOLVERS: dict[str, Callable[[Search], None]] = {
-    "auto": levenberg_marquardt,
+    "auto": partial(levenberg_marquardt, corrected=True),
     "lm": levenberg_marquardt,
     "trust-region": methods.trust_region,
     "gauss-newton": methods.gauss_newton,
@@ -281,7 +285,8 @@ class _Run:
     `shift`. The Jacobian [R; 0; ridge] ends in rows that keep steps out of null directions.
     """
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, corrected: bool) -> None:
+        self.corrected = corrected
         self.search, self.origin, self.held = search, search.theta, search.held
         self.free = np.array([i for i in range(len(self.origin)) if i not in self.held])
         self.shift = 0.0
@@ -303,7 +308,7 @@ class _Run:
             theta = self._shortened(theta)
         base, before = search.theta, search.at
         at = search.visit(theta)
-        if at is not None and not crosses and len(x) > 1:
+        if self.corrected and at is not None and not crosses and len(x) > 1:
             self._correct(base, before, theta, at)
         if search.at is not before:
             if crosses or search.held != self.held:

@@ -30,8 +30,12 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
     block = block_length(samples, blocks)
 
     @cache
-    def scores(criterion: Criterion, weight: Any) -> Scores:
-        return Scores.of(estimate.objective(criterion, weight), theta, block)
+    def scores(criterion: Criterion, weight: Any, zeroed: tuple[int, ...] = ()) -> Scores:
+        at = theta.copy()
+        at[list(zeroed)] = 0.0
+        found = Scores.of(estimate.objective(criterion, weight), at, block)
+        found.R[:, list(zeroed)] = 0.0  # the stage did not feel their errors
+        return found
 
     terms, blind = _influence(estimate, scores, sum(-(-len(e) // block) for e in data))
     factor = long_run(terms, samples)
@@ -43,9 +47,7 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
     return Uncertainty(parameters.names, finite, blind, dof)
 
 
-def _influence(
-    estimate: Estimate, scores: Callable[[Criterion, Any], Scores], blocks: int
-) -> Influence:
+def _influence(estimate: Estimate, scores: Callable[..., Scores], blocks: int) -> Influence:
     theta, parameters = estimate.theta, estimate.model.parameters
     gauge = Gauge(*null_directions(estimate.model, estimate.data, estimate.initial))
     searched = np.zeros(len(theta), dtype=bool)
@@ -54,12 +56,12 @@ def _influence(
     influence = Influence(np.zeros((blocks, len(theta))), gauge.pin(np.eye(len(theta))[searched]))
     for stage in estimate.stages if searched.any() else ():
         try:
-            R, terms = found = scores(stage.criterion, stage.weight)
+            R, terms = found = scores(stage.criterion, stage.weight, stage.zeroed)
             if stage.share is None:
                 basis = gauge.project(_rescaled(stage, estimate), column_scale(R))
                 influence = influence.after(R, terms, basis)
             else:
-                both = scores(Criterion.OL_WQPEM, None)
+                both = scores(Criterion.OL_WQPEM, None, ())
                 basis, steps, share = auto.split(estimate, both, found, len(stage.share))
                 share = 1.0 if (stage.share == 1).all() else share
                 influence = influence._replace(terms=influence.terms + steps * share @ basis.T)

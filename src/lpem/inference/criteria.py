@@ -37,7 +37,11 @@ def information_criteria(estimate: Estimate) -> InformationCriteria:
         squares = objective.value(estimate.theta) - objective.extras(estimate.theta)
         value = n * (1 + math.log(max(squares / n, np.finfo(float).tiny)))
         k += not isinstance(model, Chain)
-    deviance = value + n * math.log(2 * math.pi)
+    return from_deviance(value + n * math.log(2 * math.pi), k, n)
+
+
+def from_deviance(deviance: float, k: int, n: int) -> InformationCriteria:
+    """The criteria for `k` unknowns and `n` observed values."""
     aic, small = deviance + 2 * k, 2 * k * (k + 1) / (n - k - 1) if n > k + 1 else math.inf
     return InformationCriteria(deviance, k, aic, aic + small, deviance + k * math.log(n))
 
@@ -47,7 +51,7 @@ def _innovations_value(estimate: Estimate) -> float | None:
     if not getattr(estimate.model, "has_covariance", True):
         return None
     for stage in estimate.stages if estimate.options.penalty is None else ():
-        if stage.criterion is Criterion.OL_WQPEM and stage.role == "main":
+        if stage.criterion is Criterion.OL_WQPEM and stage.role == "main" and not stage.zeroed:
             return stage.solution.at.value
     objective = estimate.objective(Criterion.OL_WQPEM)
     try:

@@ -15,7 +15,7 @@ from lpem.signals import Array, Experiment
 #: Tests and plots use no more samples than this: enough for any test, and bounded in memory.
 MAX_SAMPLES = 2**17
 #: Errors below this share of the output are rounding, about which statistics say nothing.
-_EXACT = 1e-9
+EXACT = 1e-9
 
 
 class Residuals(NamedTuple):
@@ -60,7 +60,7 @@ def normalised(estimate: Estimate) -> Residuals:
     seen = [1.0 - np.isnan(y) for y in outputs]
     count = np.maximum(np.vstack(seen).sum(axis=0), 1)
     spread = np.sqrt(np.nansum((np.vstack(outputs) - np.vstack(means)) ** 2, axis=0) / count)
-    exact = bool((spread <= _EXACT * np.nanmax(np.abs(np.vstack(outputs)))).all())
+    exact = bool((spread <= EXACT * np.nanmax(np.abs(np.vstack(outputs)))).all())
     try:
         if exact or not getattr(model, "has_covariance", True):
             raise Infeasible

@@ -123,10 +123,17 @@ class LinearModel(Chain):
         variance = noise.var_terms[output * (output + 3) // 2]
         return [*terms, *noise.filters[output].terms[1:], variance, links.offset[output]]
 
+    def uncorrelated(self) -> Self:
+        """With the covariances between the outputs' noises fixed at zero."""
+        noise, rows = self.links.v[0], np.tril_indices(self.ny)
+        between = set(np.flatnonzero(rows[0] != rows[1]).tolist())
+        terms = (0.0 if i in between else term for i, term in enumerate(noise.terms))
+        return self.with_links(v=(noise.with_terms(terms),))
+
     def for_output(self, output: int) -> LinearModel:
         """The model of one output alone, without values."""
         row = self._rows[output]
-        orders = row._asdict() | {"na": row.nd}
+        orders: dict[str, Any] = row._asdict() | {"na": row.nd}
         orders |= {name: [list(orders[name])] if self.nu else 0 for name in _BY_PAIR}
         return LinearModel(self.kind, orders, self.links.offset[output], (self.nu or 0, 1))
 
@@ -211,7 +218,7 @@ def _as_order(given: Any, name: str) -> Any:
         return np.atleast_2d(table).tolist()
     if table.ndim == 1 or 1 in table.shape:
         return table.ravel().tolist()
-    if len(table) != table.shape[1] or np.count_nonzero(table) > np.count_nonzero(table.diagonal()):
+    if len(table) != len(table.T) or np.count_nonzero(table) > np.count_nonzero(table.diagonal()):
         raise ValueError(
             f"{name} has entries off its diagonal, but each output has its own polynomial, and "
             "outputs are coupled only through the inputs and the covariance of e. Give one order "
@@ -232,10 +239,12 @@ def _stated_channels(orders: Mapping[str, Any]) -> tuple[int | None, int | None]
 
 
 def _output_orders(orders: Mapping[str, Any], output: int, nu: int) -> OutputOrders:
-    row = {name: n[output] if isinstance(n, list) else n for name, n in orders.items()}
+    row: dict[str, Any] = {
+        name: n[output] if isinstance(n, list) else n for name, n in orders.items()
+    }
     nb, nf, nk = (
         tuple(n) if isinstance(n, list) else (n,) * nu
-        for n in (row["nb"], row.get("nf", row.get("na")), row["nk"])
+        for n in (row["nb"], row.get("nf", row.get("na", 0)), row["nk"])
     )
     nf, nk = (tuple(n if b else 0 for n, b in zip(ns, nb, strict=True)) for ns in (nf, nk))
     return OutputOrders(nb, nf, nk, row.get("nc", 0), row.get("nd", row.get("na", 0)))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,15 +68,19 @@ def _start(model: LinearModel, output: int, data: Data, initial: str) -> list[fl
     """Values in the order of `output_terms`."""
     orders = model.output_orders(output)
     record = _Record(data, orders, _GLANCE if orders.poles <= 2 else None)
+    # A joint search of several outputs is dear, so each is brought to its own minimum first.
+    alone = model.ny == 1
     if model.kind == "arx" or not orders.poles:
-        return record.values(record.regression())
+        start = record.values(record.regression())
+        return start if alone else _best_refined(model.for_output(output), [start], data, initial)
     long = record.long_arx()
     proposals, misfit = record.reductions(long, model.kind)
     freedom = long.taps * (data.nu + (model.kind != "oe"))
     agrees = misfit < freedom + 4 * math.sqrt(2 * freedom) + 2e-3 * long.count
-    if agrees and len(proposals) == 1 and not record.gaps:
+    if not agrees or len(proposals) > 1 or record.gaps:
+        proposals += record.alternatives(long, model.kind, proposals[0], initial)
+    elif alone:
         return record.values(proposals[0])
-    proposals += record.alternatives(long, model.kind, proposals[0], initial)
     starts = [record.values(guess) for guess in proposals]
     return _best_refined(model.for_output(output), starts, record.data, initial)
 
@@ -147,7 +150,7 @@ class _Record:
         gram, moment, total = arx_equations(self.u, self.y, seen, taps)
         used = np.flatnonzero(np.arange(taps) < np.array([na, *nbs])[:, None])
         theta = approx.solve_normal(gram[used][:, used], moment[used])
-        var = max(total - theta @ moment[used], 1e-10 * total, 1e-300) / np.count_nonzero(seen)
+        var = max(total - float(theta @ moment[used]), 1e-10 * total, 1e-300) / int(seen.sum())
         a = _monic(-theta[:na])
         return _Guess(_split(theta[na:], nbs), [a] * len(nbs), _ONE, a, var)
 
@@ -178,9 +181,9 @@ class _Record:
             choices.append(_distinct(fits))
             misfit += fits.misfit[0]
         guesses = []
-        for noise, *thetas in zip_longest(noises, *choices):
-            thetas = [c[0] if t is None else t for t, c in zip(thetas, choices, strict=True)]
-            guesses.append(self._transfers(thetas, *(noise or noises[0]), long.variance))
+        for k in range(max(map(len, [noises, *choices]))):
+            thetas = [choice[k % len(choice)] for choice in choices]
+            guesses.append(self._transfers(thetas, *noises[k % len(noises)], long.variance))
         return guesses, misfit
 
     def alternatives(self, long: LongArx, kind: str, first: _Guess, initial: str) -> list[_Guess]:
@@ -201,7 +204,7 @@ class _Record:
 
     def _fir_poles(self, kind: str, initial: str) -> Iterator[list[Array]]:
         """Denominators from an FIR fit, which needs no bridging of gaps, and then iterated."""
-        orders, nu = self.orders, self.u.shape[1]
+        orders, nu = self.orders, len(self.u_mean)
         y = np.where(self.rows(10), self.measured, np.nan)
         taps = max(min(120, 400 // nu, len(y) // (4 * nu)), 2)
         h = approx.impulse_response(self.u, y, taps)
@@ -305,7 +308,8 @@ def _distinct(fits: Reduced) -> list[Array]:
 @lru_cache(maxsize=32)
 def _spread(order: int) -> Array:
     """Denominators to start from, without the leading 1: none, and poles all over the disc."""
-    draws, starts = generator(order, "linear starts"), [np.zeros(order)]
+    draws = generator(order, "linear starts")
+    starts: list[Any] = [np.zeros(order)]
     for _ in range(0 if not order else 3 if order <= 2 else 15 if order <= 20 else 1):
         radius = draws.uniform(0.6, 0.95, (order + 1) // 2)
         upper = radius[order % 2 :] * np.exp(1j * np.pi * draws.random(order // 2) ** 1.5)
