@@ -57,7 +57,9 @@ def study(samples, counts):
     for name, count in counts.items():
         errors, failures, begun = np.empty(count), 0, time.process_time()
         for i, (u, y) in enumerate(records[:count]):
-            result = lpem.fit(MODEL, u, y, initial="zero", rng=i, progress=False, **ESTIMATORS[name])
+            result = lpem.fit(
+                MODEL, u, y, initial="zero", rng=i, progress=False, **ESTIMATORS[name]
+            )
             errors[i] = (result.params["theta"] - THETA) ** 2
             failures += not result.converged
         found[name] = errors, (time.process_time() - begun) / count, failures

@@ -73,7 +73,9 @@ def dense_chain(G1, G2, w, v, u, y):
 def scores(model, u, y, initial="zero", particles=None):
     theta = model.theta()
     thetas = theta[:, None] + 1e-6 * np.eye(len(theta), len(theta) + 1, 1)
-    run = run_filter(model.hidden(initial), thetas, as_data(u, y), particles, np.random.default_rng(0))
+    run = run_filter(
+        model.hidden(initial), thetas, as_data(u, y), particles, np.random.default_rng(0)
+    )
     return run.changes.sum(axis=0) / 1e-6, np.linalg.norm(run.changes, axis=0) / 1e-6
 
 

@@ -27,7 +27,9 @@ class MarginalFilter:
         coarse: int,
         cut: float,
     ) -> None: ...
-    def run(self, samples: int, particles: int, merge_from: int, discount: float, seed: int) -> Array | None: ...
+    def run(
+        self, samples: int, particles: int, merge_from: int, discount: float, seed: int
+    ) -> Array | None: ...
 
 def conditional_chain(
     hidden: Bank,

@@ -6,17 +6,18 @@ is shortened until it raises the likelihood, and is repeated while the maximum i
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
-from lpem.estimators.scoring import Frame, Score, concluded, gaussian
-from lpem.models.hidden import Degenerate
-from lpem.signals import Array, generator
+from lpem.estimators.scoring import Frame, Score, concluded, gaussian, opening
+from lpem.models.hidden import Degenerate, Hidden
+from lpem.signals import Array, Data, generator
 
 MAX_STEPS = 30
 #: The `Score.distance` at which steps end. It is the share that is added to the squared error.
@@ -26,30 +27,42 @@ _TRIALS = 6
 
 def one_step_ml(start: Estimate) -> Estimate:
     """Step from the finished estimate `start` toward the maximum of the likelihood."""
-    options, frame = start.options, Frame.of(start)
-    hidden = frame.hidden(start)
-    if hidden is None:
+    options, opened = start.options, opening(start)
+    if opened is None:
         return gaussian(start)
+    hidden, frame, theta = opened
     rng, tolerance = generator(options.rng, "one-step-ml"), options.tolerance or TOLERANCE
-    evaluate = partial(Score.at, hidden=hidden, data=start.data, frame=frame, rng=rng)
-    score = evaluate(frame.inside(start.theta), particles=options.particles)
-    evaluate = partial(evaluate, particles=score.particles)
-    trace, length, reason = [start.theta], 1.0, "stopped at the limit of max_iter"
-    while len(trace) <= options.max_iter:
-        options.progress.update(f"one-step-ml: step {len(trace)}, log-likelihood {score.value!r}")
-        better, length = _step(score, frame, evaluate, length)
-        if better is None:
-            reason = "stopped because no step raises the likelihood"
-            break
-        score = better
+    score = Score.at(theta, hidden, start.data, frame, options.particles, rng)
+    trace, steps = [start.theta], climb(score, hidden, start.data, frame, rng, tolerance)
+    for score in islice(steps, options.max_iter):
         trace.append(score.theta)
-        if score.distance(frame) <= tolerance:
-            break
+        options.progress.update(f"one-step-ml: step {len(trace) - 1}, at {score.value!r}")
+    limited = len(trace) > options.max_iter
+    reason = "stopped at the limit of max_iter" if limited else "stopped, as no step gains"
     distance = score.distance(frame)
     # A step that noise hides, or that a kink spoils, is not worth a warning if it is short.
-    converged = distance <= tolerance or (len(trace) <= options.max_iter and distance <= 0.1)
-    message = f"{'converged' if converged else reason}: {score.verdict(frame)}"
-    return concluded(start, score, trace, converged, message)
+    converged = distance <= tolerance or (not limited and distance <= 0.1)
+    return concluded(start, score, trace, distance, None if converged else reason)
+
+
+def climb(
+    score: Score,
+    hidden: Hidden,
+    data: Data,
+    frame: Frame,
+    rng: np.random.Generator,
+    tolerance: float,
+) -> Iterator[Score]:
+    """Ever higher points, until one is within `tolerance` of the maximum or no step gains."""
+    evaluate = partial(
+        Score.at, hidden=hidden, data=data, frame=frame, particles=score.particles, rng=rng
+    )
+    better, length = _step(score, frame, evaluate, 1.0)
+    while better is not None:
+        yield better
+        if better.distance(frame) <= tolerance:
+            return
+        better, length = _step(better, frame, evaluate, length)
 
 
 def _step(

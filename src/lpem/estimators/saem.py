@@ -8,11 +8,14 @@ That is exact where log p is quadratic in θ, and for a variance on its own.
 
 from __future__ import annotations
 
+from itertools import islice
+
 import numpy as np
 
 from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
-from lpem.estimators.scoring import Frame, Score, concluded, gaussian
+from lpem.estimators.one_step import climb
+from lpem.estimators.scoring import Frame, Score, concluded, gaussian, opening
 from lpem.models.hidden import Degenerate, Hidden
 from lpem.signals import Array, Data, generator
 
@@ -34,12 +37,12 @@ def step_size(iteration: int) -> float:
 
 def cpf_saem(start: Estimate) -> Estimate:
     """Iterate from the finished estimate `start`."""
-    options, frame = start.options, Frame.of(start)
-    hidden = frame.hidden(start)
-    if hidden is None:
+    options, opened = start.options, opening(start)
+    if opened is None:
         return gaussian(start)
+    hidden, frame, theta = opened
     hidden.check_sampler()
-    rng, theta = generator(options.rng, "cpf-saem"), frame.inside(start.theta)
+    rng = generator(options.rng, "cpf-saem")
     sampler = _Sampler(hidden, start.data, frame, options.particles or PARTICLES, rng)
     for _ in range(_WARM_UP):
         gradient, curvature = sampler.draw(theta)
@@ -66,9 +69,13 @@ def cpf_saem(start: Estimate) -> Estimate:
         trace.append(theta)
         options.progress.update(f"cpf-saem: iteration {iteration}", iteration / options.max_iter)
     score = Score.at(theta, hidden, start.data, frame, None, rng)
-    converged = score.distance(frame) <= (options.tolerance or TOLERANCE)
-    reason = "converged" if converged else 'needs more iterations, or method="one-step-ml"'
-    return concluded(start, score, trace, converged, f"{reason}: {score.verdict(frame)}")
+    # Far from the maximum a few samples dominate the information, and make it look near. So the
+    # distance is measured at the maximum itself.
+    *_, top = score, *islice(climb(score, hidden, start.data, frame, rng, TOLERANCE / 10), 10)
+    distance = top.distance(frame, theta)
+    near = distance <= (options.tolerance or TOLERANCE)
+    failure = None if near else 'needs more iterations, or method="one-step-ml"'
+    return concluded(start, score, trace, distance, failure)
 
 
 class _Sampler:

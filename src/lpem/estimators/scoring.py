@@ -10,19 +10,23 @@ from scipy.linalg import null_space
 
 from lpem.estimators.estimate import Estimate, Stage
 from lpem.estimators.influence import column_scale, invert
-from lpem.estimators.roles import process_variances, with_theta
+from lpem.estimators.roles import with_theta
 from lpem.estimators.solver import Linearisation, Solution
 from lpem.models import gauge
+from lpem.models.chain import Chain
 from lpem.models.hidden import Degenerate, Hidden
-from lpem.models.likelihood import MAX_PARTICLES, LogLikelihood, run_filter
+from lpem.models.likelihood import LogLikelihood, run_filter
+from lpem.models.likelihood_chain import is_gaussian
 from lpem.models.point import Criterion
-from lpem.signals import Array, Data
+from lpem.signals import Array, Data, Experiment
 
 _STEP = 1e-5  # between lanes, in standard errors
 _APPROACH = 0.8  # the share of the way to a bound that one step may go
 #: The Monte Carlo variance of an estimate, over the variance that the data leave it: more
 #: particles are taken above the first, and above the second the estimate is refused.
 _NOISY, _USELESS = 0.25, 1.0
+#: Limits on the particles that are taken unasked, and on their product with the samples.
+_MOST_PARTICLES, _MOST_WORK = 16_384, 2 * 10**7
 
 
 class Frame(NamedTuple):
@@ -46,17 +50,6 @@ class Frame(NamedTuple):
         if len(pins):
             basis = basis @ null_space(pins @ basis)
         return cls(basis, model.parameters.lower, model.parameters.upper, blind)
-
-    def hidden(self, estimate: Estimate) -> Hidden | None:
-        """The model's hidden signal; None if y is Gaussian or nothing can be estimated."""
-        theta = np.where(
-            process_variances(estimate.model) & (estimate.theta == 0),
-            0.0,
-            self.inside(estimate.theta),
-        )
-        return (
-            with_theta(estimate.model, theta).hidden(estimate.initial) if self.basis.size else None
-        )
 
     def inside(self, theta: Array) -> Array:
         """The nearest θ that is clear of the bounds, where a variance would have no density."""
@@ -122,8 +115,10 @@ class Score(NamedTuple):
         frame: Frame,
         particles: int | None,
         rng: np.random.Generator,
+        adapt: bool = False,
     ) -> Score:
         """Filter the data. Unless `particles` is given, more are taken if the score is noisy."""
+        adapt = adapt or particles is None
         run = run_filter(hidden, frame.lanes(theta), data, particles, rng)
         # The scores of log p(y[t] | past) are uncorrelated, so their squares add up to the
         # information, once the share that is Monte Carlo noise is taken out.
@@ -132,38 +127,66 @@ class Score(NamedTuple):
         shares, axes = np.linalg.eigh(root.T @ run.excess @ root)
         root = root @ axes / np.sqrt(np.maximum(1 - shares, 0.05))
         noisiest = np.linalg.eigvalsh(root.T @ run.noise @ root).max(initial=0.0)
-        if particles is None and noisiest > _NOISY and 8 * run.particles <= MAX_PARTICLES:
-            return cls.at(theta, hidden, data, frame, 8 * run.particles, rng)
+        most = min(_MOST_PARTICLES, _MOST_WORK // data.observed)
+        if adapt and noisiest > _NOISY and 1.5 * run.particles <= most:
+            more = min(int(run.particles * 2 * noisiest / _NOISY), most)
+            return cls.at(theta, hidden, data, frame, more, rng, adapt)
         if noisiest > _USELESS:
             raise Degenerate(
                 f"with {run.particles} particles, the Monte Carlo error of the estimate is "
                 f"{noisiest**0.5:.2g} times its standard error. That comes from one noise being "
-                "tiny beside the other, and a larger particles= may cure it"
+                "small beside the other, and a larger particles= may cure it"
             )
         gradient, inverse = run.changes.sum(axis=0) / _STEP, root @ root.T * _STEP**2
         return cls(theta, run.value, gradient, inverse, run.noise / _STEP**2, run.particles)
 
-    def distance(self, frame: Frame) -> float:
-        """The squared Newton step in standard errors, for each coordinate, less any from noise."""
-        length = frame.newton(self.theta, self.gradient, self.inverse) @ self.gradient
-        return max(float(length - 3 * np.vdot(self.inverse, self.noise)), 0.0) / len(self.gradient)
+    def distance(self, frame: Frame, theta: Array | None = None) -> float:
+        """From `theta`, by default this point, to the maximum as seen from here.
 
-    def verdict(self, frame: Frame) -> str:
-        """In words, the likelihood and how far its maximum is."""
-        return (
-            f"the log-likelihood is {self.value:.2f}"
-            + f" ± {self.value.error:.2g}" * bool(self.value.error)
-            + f", and its maximum is about {self.distance(frame) ** 0.5:.2g} standard errors away"
-        )
+        It is the mean square over the coordinates, in standard errors, less what noise explains.
+        """
+        gap = frame.newton(self.theta, self.gradient, self.inverse)
+        if theta is not None:
+            unit = column_scale(frame.basis.T)
+            change = (self.theta - theta) / unit
+            gap = gap + np.linalg.lstsq(frame.basis / unit[:, None], change, rcond=None)[0]
+        length = gap @ np.linalg.solve(self.inverse, gap) - 3 * np.vdot(self.inverse, self.noise)
+        return max(float(length), 0.0) / len(gap)
+
+
+def opening(start: Estimate) -> tuple[Hidden, Frame, Array] | None:
+    """What to filter, the coordinates, and the first θ; None if y is Gaussian at `start`."""
+    if isinstance(start.model, Chain) and is_gaussian(start.model):
+        return None
+    theta, frame = start.theta, Frame.of(start)
+    room = np.minimum(theta - frame.lower, frame.upper - theta)
+    if (room <= 3 * np.linalg.norm(frame.basis, axis=1)).any():
+        # A first sample that only v disturbs can be fitted exactly. That draws a weakly known
+        # variance to zero, where it looks certain, so the way back is judged without the start.
+        later = (Experiment(e.u, _without_start(e.y)) for e in start.data)
+        theta = Frame.of(replace(start, data=Data(tuple(later)))).inside(theta)
+        start = replace(start, model=with_theta(start.model, theta))
+        frame = Frame.of(start)
+    hidden = start.model.hidden(start.initial) if frame.basis.size else None
+    return None if hidden is None else (hidden, frame, theta)
+
+
+def _without_start(y: Array) -> Array:
+    return np.where(np.arange(len(y))[:, None] < min(8, len(y) // 8), np.nan, y)
 
 
 def concluded(
-    start: Estimate, score: Score, trace: list[Array], converged: bool, message: str
+    start: Estimate, score: Score, trace: list[Array], distance: float, failure: str | None
 ) -> Estimate:
     """The estimate at `score`, reached from `start` through the values in `trace`."""
+    error = f" ± {score.value.error:.2g}" if score.value.error else ""
+    message = (
+        f"{failure or 'converged'}: the log-likelihood is {score.value:.2f}{error}, and its "
+        f"maximum is about {distance**0.5:.2f} standard errors away"
+    )
     deviance, p = -2 * float(score.value), len(score.theta)
     at = Linearisation(deviance, np.zeros(0), np.zeros((0, p)))
-    solution = Solution(score.theta, at, converged, message, len(trace) - 1)
+    solution = Solution(score.theta, at, failure is None, message, len(trace) - 1)
     return replace(
         start,
         model=with_theta(start.model, score.theta),

@@ -14,9 +14,11 @@ def likelihood_uncertainty(estimate: Estimate) -> Uncertainty | None:
     """With the particle filter's own error added. None if y is Gaussian, or the method not ML."""
     if estimate.trace is None:
         return None
-    frame = Frame.of(estimate)
-    hidden = frame.hidden(estimate)
+    hidden = estimate.model.hidden(estimate.initial)
     if hidden is None:
+        return None
+    frame = Frame.of(estimate)
+    if not frame.basis.size:
         return None
     particles = estimate.options.particles if estimate.method == "one-step-ml" else None
     rng = generator(0, "information")

@@ -8,6 +8,7 @@ An unknown start is a wide Gaussian state in those filters, and is integrated ou
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +22,7 @@ from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
 from lpem.models.hidden import DISCOUNT, RUNS, Degenerate, Hidden
 from lpem.models.likelihood_banks import Form, product
-from lpem.models.likelihood_grid import nodes
+from lpem.models.likelihood_grid import FINEST, nodes
 from lpem.signals import Array, Experiment
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _START_VARIANCE = 9.0
 _REACH = 7.0  # standard deviations of x that nodes and tables cover
 _TABLE = 8192
+_CONTROL = 1e-7
 _FEW_BREAKS = 8  # so few are kinks; many only mark a scale, which the nodes find themselves
 
 
@@ -55,6 +57,8 @@ class _System(NamedTuple):
     c: Array
     #: Samples before the first x that is random.
     quiet: int
+    #: For the last lanes, the map from their x back to that of lane 0; see `_with_controls`.
+    controls: tuple[Callable[[Array], Array], ...] = ()
 
 
 class HiddenChain(Hidden):
@@ -92,8 +96,11 @@ class HiddenChain(Hidden):
     def filter(
         self, thetas: Array, experiment: Experiment, particles: int, rng: np.random.Generator
     ) -> Array:
+        N, lanes = len(experiment), thetas.shape[1]
         system = self._system(thetas, experiment)
-        merge_from, N = self._merge_from(system, thetas), len(experiment)
+        merge_from = self._merge_from(system, thetas)
+        if merge_from and lanes > 1:
+            system = _with_controls(self._system(thetas[:, [*range(lanes), 0, 0]], experiment))
 
         def run(samples: int) -> Array:
             terms = kernel.run(samples, particles, merge_from, DISCOUNT, int(rng.integers(2**63)))
@@ -102,7 +109,7 @@ class HiddenChain(Hidden):
             return terms
 
         for widening in (1, 2, 4):
-            kernel = self._kernel(system, widening * _REACH, merge_from < N)
+            kernel, jumps = self._kernel(system, widening * _REACH, merge_from < N)
             first = run(N)
             if not kernel.clipped:
                 break
@@ -117,7 +124,12 @@ class HiddenChain(Hidden):
         for precision in (system.hidden.precision, system.output.precision):
             constants += np.log(np.where(precision > 0, precision / (2 * np.pi), 1.0)) / 2
         constants[:, 1:] -= constants[:, :1]
-        return runs + constants
+        runs += constants
+        if runs.shape[2] > lanes and len(runs) > 1 and not jumps:
+            noise = (runs - runs.mean(axis=0))[:, :random].reshape(-1, runs.shape[2])
+            shares = np.linalg.lstsq(noise[:, lanes:], noise[:, 1:lanes], rcond=1e-6)[0]
+            runs[..., 1:lanes] -= runs[..., lanes:] @ shares
+        return runs[..., :lanes]
 
     def check_sampler(self) -> None:
         if self.filtered:
@@ -276,8 +288,10 @@ class HiddenChain(Hidden):
         decay = math.log(1e-2 * abs(form.g[0, 0]) / math.sqrt(form.start[0, 0, 0]))
         return len(form.a) + int(decay / min(math.log(radius), -1e-9))
 
-    def _kernel(self, system: _System, reach: float, merges: bool) -> MarginalFilter:
-        hidden, output, m, c = system.hidden_form, system.output_form, system.m[:, 0], system.c
+    def _kernel(self, system: _System, reach: float, merges: bool) -> tuple[MarginalFilter, bool]:
+        """The filter on nodes that `reach` so many deviations of w, and whether f has a jump."""
+        hidden, output, c = system.hidden_form, system.output_form, system.c
+        m = system.m[min(system.quiet, len(system.m) - 1) :, 0]
         deviation, step = hidden.deviation(len(m)), 1 / hidden.sharpness(driven=False)
         low, high = m.min() - reach * deviation, m.max() + reach * deviation
         sharpness, seen = output.sharpness(driven=True), system.output.precision[:, 0] > 0
@@ -302,10 +316,31 @@ class HiddenChain(Hidden):
             rules.append(nodes(lambda x: 0 * x[None], low, high, kinks[:0], step, order))
         x, log_weights = (np.concatenate([*parts, [0.0]]) for parts in zip(*rules, strict=True))
         values = np.vstack([self._curves(x[:-1], c), np.zeros(c.shape[1])])
-        return MarginalFilter(
+        for lane, back in enumerate(system.controls, c.shape[1] - len(system.controls)):
+            values[:-1, lane] = f(back(x[:-1]))
+        kernel = MarginalFilter(
             system.hidden, system.output, system.m, system.r,
             x, log_weights, values, len(rules[0][0]), cut,
         )  # fmt: skip
+        return kernel, log_weights[:-1].min() < math.log(FINEST * step)
+
+
+def _with_controls(system: _System) -> _System:
+    """With the last two lanes made the same model for a shifted and for a stretched x.
+
+    Their scores are zero but for Monte Carlo noise. Most noise in the other scores comes from
+    holding x fixed while f or m moves, and is the same noise, so it can be regressed out.
+    """
+    m, form = system.m, system.hidden_form
+    centre, shift = m[:, 0].mean(), _CONTROL * float(np.abs(form.g[:, 0]).max())
+    m[:, -2] += shift
+    m[:, -1] += _CONTROL * (m[:, -1] - centre)
+    form.g[:, -1] *= 1 + _CONTROL
+    form.start[-1] *= (1 + _CONTROL) ** 2
+    return system._replace(
+        hidden=form.bank(np.ones(len(m), bool), system.quiet),
+        controls=(lambda x: x - shift, lambda x: centre + (x - centre) / (1 + _CONTROL)),
+    )
 
 
 def _order(G: TF) -> int:

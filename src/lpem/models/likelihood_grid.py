@@ -12,6 +12,8 @@ from lpem.models.hidden import Degenerate
 from lpem.signals import Array
 
 MAX_NODES = 2_000_000
+#: The width of a panel, in `step`s, that only a jump in the curve calls for.
+FINEST = 1e-6
 _PANEL = 3.0  # in standard deviations
 _SURVEY = 2048
 
@@ -43,7 +45,7 @@ def nodes(
         unseen = np.abs(around @ highest).sum(axis=(0, 2))
         rough = unseen * np.minimum(width / step, 1) > 10.0 ** (-order / 2)
         rough |= np.ptp(around, axis=2).max(axis=0) > 1.5 * _PANEL
-        rough &= width > 1e-6 * step
+        rough &= width > FINEST * step
         if not rough.any():
             break
         edges = np.union1d(edges, (edges[:-1] + width / 2)[rough])
