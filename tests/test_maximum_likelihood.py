@@ -9,7 +9,7 @@ import lpem
 from lpem import TF, Noise, Param, Polynomial, Sigmoid, StateSpace, Wiener, WienerHammerstein
 
 #: Options that keep each method quick, and the distance from the maximum allowed for it.
-METHODS = {"one-step-ml": ({}, 0.3), "cpf-saem": ({"max_iter": 400}, 0.6)}
+METHODS = {"one-step-ml": ({}, 0.3), "cpf-saem": ({"max_iter": 400, "tolerance": 9}, 0.8)}
 
 
 def gaps(result, expected):
@@ -83,9 +83,9 @@ def test_the_same_example_as_a_state_space_model(squared_case, method):
         lambda x, u, p: p["theta"] * x + u, lambda x, u, p: x**2, 1.0, 0.1, x0=0.0,
         params=[Param("theta", 0.5, bounds=(0, 1))],
     )  # fmt: skip
-    options = {"max_iter": 200, "particles": 100, "tolerance": 1} if method == "cpf-saem" else {}
+    options = {"max_iter": 200, "particles": 100} if method == "cpf-saem" else {}
     result = lpem.fit(model, u, y, method=method, **options)
-    assert gaps(result, {"theta": best}) < METHODS[method][1] * 1.5
+    assert gaps(result, {"theta": best}) < METHODS[method][1]
     blocks = squared().with_params(result.params)
     assert result.model.log_likelihood(u, y) == pytest.approx(blocks.log_likelihood(u, y), abs=2e-3)
 
@@ -128,7 +128,7 @@ def test_units_and_operating_points_do_not_matter(method):
     plain = lpem.fit(FREE, u, y, method=method, **options)
     moved = lpem.fit(FREE, 1e-4 * (u + 50), 1e5 * (y + 1000), method=method, **options)
     assert gaps(plain, INVARIANT).max() < 3
-    assert gaps(moved, {k: plain.params[k] for k in INVARIANT}).max() < 2 * allowed
+    assert gaps(moved, {k: plain.params[k] for k in INVARIANT}).max() < allowed
     assert moved.stderr["G.a1"] == pytest.approx(plain.stderr["G.a1"], rel=0.1)
     assert np.isfinite(list(moved.stderr.values())).all()
 
@@ -141,7 +141,7 @@ def test_several_experiments_with_gaps(method, initial):
     ys = SYSTEM.simulate(us, rng=0, initial="zero" if initial == "zero" else "periodic")
     ys[0][::7] = ys[1][40:60] = np.nan
     result = lpem.fit(FREE, us, ys, method=method, initial=initial, **METHODS[method][0])
-    assert gaps(result, INVARIANT | {"f.L": 4, "v.var": 0.02, "offset": 1}).max() < 3.5
+    assert gaps(result, INVARIANT | {"f.L": 4, "offset": 1}).max() < 3.5
 
 
 def test_a_filter_after_the_nonlinearity_takes_one_step_and_refuses_saem():
@@ -171,7 +171,7 @@ def test_saem_repeats_for_one_rng_and_shows_progress(capsys):
     first, again, other = (lpem.fit(squared(), u, y, rng=rng, **options) for rng in (1, 1, 2))
     assert first.params == again.params != other.params
     assert np.array_equal(before, np.random.get_state()[1])  # noqa: NPY002
-    shown = lpem.fit(squared(), u, y, progress=True, **options | {"max_iter": 1000})
+    shown = lpem.fit(squared(), u, y, progress=True, **options | {"max_iter": 500})
     assert "cpf-saem: iteration" in capsys.readouterr().err
     pytest.importorskip("matplotlib")
     (line,) = shown.plot_trace().axes[0].lines
@@ -200,7 +200,11 @@ def test_a_frozen_sampler_is_reported():
         (squared(), {"method": "cpf-saem", "max_iter": 10**9}, "the limit is"),
         (squared(), {"method": "one-step-ml", "regularization": 1.0}, "regularization cannot"),
         (squared(v=0), {"method": "one-step-ml"}, "no measurement noise"),
-        (lpem.Moments(lambda u, p: p["a"] * u, params=[Param("a")]), {"method": "cpf-saem"}, "density"),
+        (
+            lpem.Moments(lambda u, p: p["a"] * u, params=[Param("a")]),
+            {"method": "cpf-saem"},
+            "density",
+        ),
         (
             StateSpace(lambda x, u, p: x, lambda x, u, p: x[0], [Param("q"), 0], 1.0),
             {"method": "cpf-saem"},

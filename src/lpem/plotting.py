@@ -154,6 +154,22 @@ def nonlinearity(result: Result, ax: Axes | None = None) -> Axes:
     return _label(_zoomed(ax), "Nonlinearity", "its input", "its output")
 
 
+def trace(result: Result) -> Figure:
+    """One panel for each parameter: its `result.trace`, over a band of one standard error."""
+    values, stderr = result.trace, result.stderr
+    columns = min(max(len(values), 1), 3)
+    rows = max(-(-len(values) // columns), 1)
+    figure = _figure(1 + 4 * columns, 0.5 + 2.4 * rows)
+    for i, (name, path) in enumerate(values.items(), 1):
+        ax = figure.add_subplot(rows, columns, i, xlabel="iteration", ylabel=name)
+        ax.plot(path, ".-" if len(path) < 50 else "-", lw=0.8)
+        if np.isfinite(stderr[name]):
+            ax.axhspan(
+                result.params[name] - stderr[name], result.params[name] + stderr[name], **_BAND
+            )
+    return figure
+
+
 def comparison(compared: Comparison, ax: Axes | None = None) -> Any:
     """Measured and modelled outputs and their difference: a panel for each record and channel.
 

@@ -210,6 +210,10 @@ class Result:
         """
         return plotting.overview(self, channel)
 
+    def plot_trace(self) -> Any:
+        """A Matplotlib figure of each parameter over the iterations of a likelihood method."""
+        return plotting.trace(self)
+
     def compare(
         self,
         u: Any,

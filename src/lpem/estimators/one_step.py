@@ -20,7 +20,8 @@ from lpem.models.hidden import Degenerate, Hidden
 from lpem.signals import Array, Data, generator
 
 MAX_STEPS = 30
-#: The `Score.distance` at which steps end. It is the share that is added to the squared error.
+#: The `Score.distance`, for each parameter, at which steps end: the share that it adds to the
+#: squared error.
 TOLERANCE = 0.01
 _TRIALS = 6
 
@@ -31,7 +32,8 @@ def one_step_ml(start: Estimate) -> Estimate:
     if opened is None:
         return gaussian(start)
     hidden, frame, theta = opened
-    rng, tolerance = generator(options.rng, "one-step-ml"), options.tolerance or TOLERANCE
+    rng, tolerance = generator(options.rng, "one-step-ml"), options.tolerance
+    tolerance = tolerance or TOLERANCE * frame.basis.shape[1]
     score = Score.at(theta, hidden, start.data, frame, options.particles, rng)
     trace, steps = [start.theta], climb(score, hidden, start.data, frame, rng, tolerance)
     for score in islice(steps, options.max_iter):
@@ -41,7 +43,7 @@ def one_step_ml(start: Estimate) -> Estimate:
     reason = "stopped at the limit of max_iter" if limited else "stopped, as no step gains"
     distance = score.distance(frame)
     # A step that noise hides, or that a kink spoils, is not worth a warning if it is short.
-    converged = distance <= tolerance or (not limited and distance <= 0.1)
+    converged = distance <= tolerance or (not limited and distance <= 0.5)
     return concluded(start, score, trace, distance, None if converged else reason)
 
 

@@ -23,7 +23,7 @@ PARTICLES = 20
 ITERATIONS = 2000
 MAX_ITERATIONS = 10**6
 #: The `Score.distance` above which the last iterate does not count as the maximum.
-TOLERANCE = 0.25
+TOLERANCE = 1.0
 _MAX_DRAWS = 2 * 10**8  # particles × samples that one pass stores
 _WARM_UP = 20  # passes that bring the first path near the posterior before θ moves
 _LEAST_RENEWAL = 0.02
@@ -46,12 +46,6 @@ def cpf_saem(start: Estimate) -> Estimate:
     sampler = _Sampler(hidden, start.data, frame, options.particles or PARTICLES, rng)
     for _ in range(_WARM_UP):
         gradient, curvature = sampler.draw(theta)
-    if sampler.renewal < _LEAST_RENEWAL:
-        raise Degenerate(
-            f"{sampler.particles} particles degenerate: a pass renews only "
-            f"{sampler.renewal:.1%} of the path. That comes from small measurement noise or many "
-            'states; try method="one-step-ml", whose particles the observations guide'
-        )
     trace, average = [start.theta], curvature
     for iteration in range(1, options.max_iter + 1):
         gamma = step_size(iteration)
@@ -71,7 +65,7 @@ def cpf_saem(start: Estimate) -> Estimate:
     score = Score.at(theta, hidden, start.data, frame, None, rng)
     # Far from the maximum a few samples dominate the information, and make it look near. So the
     # distance is measured at the maximum itself.
-    *_, top = score, *islice(climb(score, hidden, start.data, frame, rng, TOLERANCE / 10), 10)
+    *_, top = score, *islice(climb(score, hidden, start.data, frame, rng, 0.02), 10)
     distance = top.distance(frame, theta)
     near = distance <= (options.tolerance or TOLERANCE)
     failure = None if near else 'needs more iterations, or method="one-step-ml"'
@@ -92,7 +86,7 @@ class _Sampler:
         self.hidden, self.data, self.frame, self.particles = hidden, data, frame, particles
         self.rng, self.ridge = rng, 1e-9 * np.eye(frame.basis.shape[1])
         self.paths: list[Array | None] = [None] * len(data)
-        #: The share of the paths that the last draw changed.
+        #: The share of the paths that recent draws changed.
         self.renewal = 1.0
 
     def draw(self, theta: Array) -> tuple[Array, Array]:
@@ -110,5 +104,11 @@ class _Sampler:
             K = slopes(precision) / np.where(root > 0, precision[:, :1], 1.0)
             gradient += (1 - r * r) @ K / 2 - r @ J
             curvature += J.T @ J + K.T @ K / 2
-        self.renewal = renewal / len(self.data)
+        self.renewal += (renewal / len(self.data) - self.renewal) / 10
+        if self.renewal < _LEAST_RENEWAL:
+            raise Degenerate(
+                f"{self.particles} particles degenerate, and a pass renews under "
+                f"{_LEAST_RENEWAL:.0%} of the path. That comes from small measurement noise or "
+                'many states; try method="one-step-ml", whose particles the observations guide'
+            )
         return gradient, curvature

@@ -143,7 +143,7 @@ class Score(NamedTuple):
     def distance(self, frame: Frame, theta: Array | None = None) -> float:
         """From `theta`, by default this point, to the maximum as seen from here.
 
-        It is the mean square over the coordinates, in standard errors, less what noise explains.
+        It is the squared length in standard errors, less what Monte Carlo noise explains.
         """
         gap = frame.newton(self.theta, self.gradient, self.inverse)
         if theta is not None:
@@ -151,7 +151,7 @@ class Score(NamedTuple):
             change = (self.theta - theta) / unit
             gap = gap + np.linalg.lstsq(frame.basis / unit[:, None], change, rcond=None)[0]
         length = gap @ np.linalg.solve(self.inverse, gap) - 3 * np.vdot(self.inverse, self.noise)
-        return max(float(length), 0.0) / len(gap)
+        return max(float(length), 0.0)
 
 
 def opening(start: Estimate) -> tuple[Hidden, Frame, Array] | None:
