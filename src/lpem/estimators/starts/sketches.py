@@ -289,7 +289,7 @@ class Sketcher:
 
     @cached_property
     def whitened_residuals(self) -> list[tuple[Array, Array]]:
-        """For each output, a whitening filter and what the linear part leaves after it, 0 in gaps."""
+        """For each output, a whitener and what the linear part leaves after it; 0 in gaps."""
         found = []
         for y, residual in zip(self.y.T, self._linear_residuals, strict=True):
             # A floor under the spectrum keeps bands without signal from gaining weight.
