@@ -150,9 +150,11 @@ def _fit_noise_after_mean(estimate: Estimate) -> Estimate:
     # The colour moved the variance of w, which the mean contains and must have the last word on.
     stages = tuple(s._replace(role="first") if s is main else s for s in estimate.stages)
     estimate = replace(estimate, stages=stages).refined(main.criterion, main.basis, main.weight)
-    outside = selection(roles.noise_only(estimate.model))
+    outside = roles.noise_only(estimate.model)
+    forgotten = np.where(outside, np.nan, estimate.theta)  # v's values suited another w
+    estimate = _completed(replace(estimate, model=roles.with_theta(estimate.model, forgotten)))
     return estimate.refined(
-        Criterion.OL_WQPEM, outside, role="noise", tolerance=_noise_tolerance(estimate)
+        Criterion.OL_WQPEM, selection(outside), role="noise", tolerance=_noise_tolerance(estimate)
     )
 
 

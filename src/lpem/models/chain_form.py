@@ -53,6 +53,8 @@ def form_for(point: ChainPoint, data: Data | None, search: bool = False) -> Form
     others = layout.sizes[2] * (1 + layout.v.order) + sum(f.order for f in layout.G2)
     scale = len(channels) ** 2
     exact, band, degree = form.choose(channels, order, others, tolerance, budget * scale)
+    if search:  # or a filter that starts white would have no derivative, and stay white
+        exact = max(exact, 1)
     if correlated:
         degree = max(degree, *(_degree_between_channels(c.energy, tolerance) for c in channels))
     return form.make_form(order, exact, band, max(degree, least, 1), rest)
