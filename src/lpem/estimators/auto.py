@@ -32,6 +32,7 @@ INFORMATIVE = 0.1
 LEVEL = 1e-3
 #: Where the mean has this share of the information, Σ has nothing to add or to spoil.
 _ALL = 1 - 1e-6
+_DOUBT = 1.5  # standard errors by which a share leans to the mean
 _SAMPLES_PER_PARAMETER = 10
 
 
@@ -88,7 +89,10 @@ def split(estimate: Estimate, both: Scores, mean: Scores, size: int | None = Non
     steps = -mean.terms @ basis / values[:size] ** 2 - first
     a, d = np.hsplit(long_run(np.hstack([first, steps]), samples), 2)
     share = -(a * d).sum(axis=0) / np.maximum((d * d).sum(axis=0), 1e-300)
-    return Split(basis, steps, np.clip(share, 0.0, 1.0))
+    # The scores of Σ have heavy tails, so most records flatter OL-WQPEM: the mean gets the doubt.
+    power = np.maximum((steps * steps).sum(axis=0), 1e-300)
+    doubt = np.linalg.norm(steps * (first + share * steps), axis=0) / power
+    return Split(basis, steps, np.clip(share + _DOUBT * doubt, 0.0, 1.0))
 
 
 def compared(estimate: Estimate, weight: ModelWeight) -> Split:
