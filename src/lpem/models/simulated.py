@@ -128,11 +128,24 @@ class SimulatedModel(GeneralModel):
         plan = Plan(
             mean_size, max(needed, mean_size), lags, warm_up, 0, streams, grid, theta.copy()
         )
-        frozen = self._copy(plan=plan)
+        return self._planned(plan, point, longest, initial)
+
+    def point(self, data: Data, initial: str | None = None) -> SimulatedPoint:
+        model, mode = self.adapted(data), self.check_initial(initial)
+        point, longest = model.at(model.theta(), mode), max(data, key=len)
+        if not point.states:
+            return point
+        # An unknown start is inferred from ever longer parts of a record, which must share a plan.
+        plan = replace(point.full_plan(longest), grid=Grid(point.theta, np.zeros(len(point.theta))))
+        return model._planned(plan, point, longest, mode).at(point.theta, mode)
+
+    def _planned(
+        self, plan: Plan, point: SimulatedPoint, longest: Experiment, initial: str
+    ) -> Self:
         if point.states:
-            reach = frozen.at(theta, initial).reach(longest, point.equilibrium(longest))
-            frozen = self._copy(plan=replace(plan, memory=2 * reach))
-        return frozen
+            planned = self._copy(plan=plan).at(point.theta, initial)
+            plan = replace(plan, memory=2 * planned.reach(longest, point.equilibrium(longest)))
+        return self._copy(plan=plan)
 
 
 class SimulatedPoint(GeneralPoint):
@@ -179,10 +192,7 @@ class SimulatedPoint(GeneralPoint):
         return self._interpolated(theta, experiment, start, plan)[0]
 
     def both(self, theta: Array, experiment: Experiment, start: Array | None) -> tuple[Array, Form]:
-        plan = self._plan(experiment)
-        if plan.lags is None:
-            plan = replace(plan, lags=self._lags(experiment, plan))
-        mean, band = self._interpolated(theta, experiment, start, plan)
+        mean, band = self._interpolated(theta, experiment, start, self.full_plan(experiment))
         return mean, Autoregressive(band, seen_entries(experiment, mean))
 
     def slopes(
@@ -230,6 +240,8 @@ class SimulatedPoint(GeneralPoint):
         mean: Any = 0.0
         band: Any = 0.0
         for weight, vertex in plan.grid.corners(theta, self.model.parameters):
+            if not weight:
+                continue
             key = vertex.tobytes(), None if start is None else start.tobytes()
             run = runs.get(key) or self.tally(vertex, experiment, start, plan)
             if theta is self.theta and self.directions.size:  # differences meet the same vertices
@@ -252,10 +264,13 @@ class SimulatedPoint(GeneralPoint):
             plan = replace(plan, seed=plan.seed + plan.streams.get(_fingerprint(experiment), 0))
         return plan
 
-    def _lags(self, experiment: Experiment, plan: Plan) -> int:
-        if self.model.band is not None:
-            return self.model.band
-        return self.kept(experiment, "lags", lambda: self.pilot(experiment, plan).lags())
+    def full_plan(self, experiment: Experiment) -> Plan:
+        """The plan for μ and Σ of this record, with its lags chosen."""
+        plan = self._plan(experiment)
+        lags = self.model.band if plan.lags is None else plan.lags
+        if lags is None:
+            lags = self.kept(experiment, "lags", lambda: self.pilot(experiment, plan).lags())
+        return replace(plan, lags=lags)
 
 
 class Pilot:
