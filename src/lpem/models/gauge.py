@@ -7,7 +7,7 @@ a noise's size between its variance and its filter. `lpem.models.moves` makes th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -91,6 +91,17 @@ def free_directions(model: Chain, data: Data, initial: str) -> Array:
     """N of `null_directions` alone, which takes no pass over the data."""
     directions = [_direction(model, one, initial) for one in _freedoms(model, data, initial)]
     return np.reshape(directions, (len(directions), len(model.parameters))).T
+
+
+def inner_signal(model: Chain, experiments: Iterable[Experiment], initial: str) -> Array:
+    """G1 f0(u) of all `experiments`, end to end, with no transient from an unknown start.
+
+    The equilibrium for u[0] can lie far from where a slow filter works. The periodic state cannot.
+    """
+    fixed = [G for row in model.links.G1 for G in row if G.na and not _has_param(G.den_terms)]
+    if initial == "estimate" and all(np.abs(G.poles).max() < 1 - 1e-9 for G in fixed):
+        initial = "periodic"
+    return np.concatenate([model.latent(e, initial) for e in experiments])
 
 
 def centred(model: Model, data: Data, initial: str) -> Centred:
@@ -276,7 +287,7 @@ def _log(size: float) -> float:
 
 
 def _log_spread(data: Data, initial: str, i: int, model: Chain) -> float:
-    return _log(float(np.concatenate([model.latent(e, initial)[:, i] for e in data]).std()))
+    return _log(float(inner_signal(model, data, initial)[:, i].std()))
 
 
 def _log_peak(link: str, j: int, model: Chain) -> float:

@@ -93,10 +93,12 @@ def _finished(model: Chain, data: Data, initial: str) -> Chain:
         point = trial.at(trial.parameters.values, initial)
     except Infeasible:
         return trial
-    heads = [e.head(_SEARCH_SAMPLES) for e in data.experiments[:16]]
-    errors = np.concatenate([e.y - point.mean(e).value for e in heads])
-    seen = np.isfinite(errors)
-    mean = np.where(seen, errors, 0.0).sum(axis=0) / np.maximum(seen.sum(axis=0), 1)
+    errors = []
+    for experiment in data.experiments[:16]:
+        part = experiment if initial == "periodic" else experiment.head(_SEARCH_SAMPLES)
+        skipped = len(part) // 2 if initial == "estimate" else 0  # while the unknown start fades
+        errors.append((part.y - point.mean(part).value)[skipped:])
+    mean = np.ma.masked_invalid(np.vstack(errors)).mean(axis=0).filled(0.0)
     return assigned(model, offset, mean + [float(c) for c in trial.links.offset])
 
 

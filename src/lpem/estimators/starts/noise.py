@@ -17,6 +17,7 @@ from lpem.estimators.starts.spectrum import Spectrum
 from lpem.estimators.starts.tournament import excerpt
 from lpem.estimators.starts.transfer import assigned
 from lpem.models.chain import Chain
+from lpem.models.gauge import inner_signal
 from lpem.models.point import Criterion, Infeasible
 from lpem.signals import Array, Data
 
@@ -29,7 +30,7 @@ def with_plain_process_noise(model: Chain, data: Data, initial: str) -> Chain:
     """With the unknown parts of w set so that it is white and modest beside the input."""
     if not any(is_unknown(c) for noise in model.links.w for c in noise.terms):
         return model
-    spread = np.concatenate([model.latent(e, initial) for e in data.experiments[:4]]).var(axis=0)
+    spread = inner_signal(model, data.experiments[:4], initial).var(axis=0)
     return _sized(model, "w", _SHARE * np.where(spread > 0, spread, 1.0))
 
 
@@ -47,7 +48,7 @@ def chain_noise_start(
         if sum(map(len, residuals)) < _SAMPLES:
             part = experiment if initial == "periodic" else experiment.head(2 * _SAMPLES)
             residuals.append(part.y - point.mean(part, start).value)
-            inputs += [model.latent(part, initial)] if links.w else []
+            inputs += [inner_signal(model, [part], initial)] if links.w else []
     with np.errstate(all="ignore"):
         spectrum = Spectrum(model, np.vstack(residuals), np.vstack(inputs) if inputs else None)
         held = _filled(model, spectrum)

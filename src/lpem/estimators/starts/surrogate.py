@@ -19,6 +19,7 @@ from lpem.estimators.starts.curves import spread_knots
 from lpem.estimators.starts.shapes import Filter, Shape, fitted_row, is_unknown, through
 from lpem.estimators.starts.sketches import Sketch, Sketcher, alike, features, strongest_mix
 from lpem.models.chain import Chain
+from lpem.models.gauge import inner_signal
 from lpem.signals import Array, Data, Experiment
 
 _KNOTS = 9
@@ -114,7 +115,7 @@ class Surrogate:
         """`chains` without those that feed f much as an earlier one does."""
         if len(chains) < 2 or not self.G1:
             return chains[:1]
-        signals = [chain.latent(max(self.data, key=len), self.initial) for chain in chains]
+        signals = [inner_signal(chain, self.data, self.initial) for chain in chains]
         twins = [any(alike(x, one) for one in signals[:k]) for k, x in enumerate(signals)]
         return [chain for chain, twin in zip(chains, twins, strict=True) if not twin]
 

@@ -13,6 +13,7 @@ from lpem.estimators.starts.curves import Curve, Match, matched, spread_knots
 from lpem.estimators.starts.shapes import is_unknown, nearest
 from lpem.estimators.starts.surrogate import Surrogate
 from lpem.models.chain import Chain
+from lpem.models.gauge import inner_signal
 from lpem.models.moves import static_gain
 from lpem.signals import Array, Data
 
@@ -55,7 +56,7 @@ class _Transfer:
         if not self.found.G1:
             gains = [self._last_curve("f0", j, one, level[j], 1.0) for j, one in enumerate(u.T)]
         else:
-            x = np.concatenate([self.fitted.latent(e, self.surrogate.initial) for e in self.whole])
+            x = inner_signal(self.fitted, self.whole, self.surrogate.initial)
             # The surrogate's z is gain · (the user's z) + constant.
             inputs = [Match({}, 1.0, 0.0, 1.0, -mean) for mean in level]
             if self.found.f0:
@@ -102,7 +103,11 @@ class _Transfer:
             and abs(static[0]) > 0.1 * _typical_gain(found[0])
         )
         level = -float(static @ [m.constant for m in inputs])
+        before = self.model
         match = self._match("f", i, x, level, None if lends_gain else scale, lends_constant)
+        if scale is None and (bounded := _within([G.num_terms for G in row], nums, match.scale)):
+            self.model = before
+            match = self._match("f", i, x, level, bounded, lends_constant)
         if lends_gain or lends_constant:
             gain = inputs[0].gain * (scale / match.scale if lends_gain and scale else 1.0)
             constant = inputs[0].constant - (
@@ -126,7 +131,8 @@ class _Transfer:
         if self.found.G2:
             column = [row[i] for row in self.found.G2]
             terms = [row[i].num_terms for row in self.model.links.G2]
-            gain = _factor(terms, [H.values[: H.nb] for H in column])
+            nums = [H.values[: H.nb] for H in column]
+            gain = _factor(terms, nums)
             static, typical, output = static_gain(column[0]), _typical_gain(column[0]), 0
         grid = np.quantile(x, _SHARES)
         curve = Curve(
@@ -155,6 +161,8 @@ class _Transfer:
             grid = np.sort(np.append(grid, np.asarray(f.knots) / curve.scale - level))
             curve = curve._replace(x=grid + level, y=getattr(self.found, link)[i](grid))
         match = matched(f, curve)
+        if gain is None and (bounded := _within(terms, nums, match.gain)):
+            match = matched(f, curve._replace(gain=bounded))
         self._keep(link, i, match)
         return match
 
@@ -175,6 +183,26 @@ def _factor(terms: Sequence[Sequence[Coefficient]], nums: Sequence[Array]) -> fl
     known, found = np.array([float(c) for one in terms for c in one]), np.concatenate(nums)
     found, known = found[~np.isnan(known)], known[~np.isnan(known)]
     return float(known @ known / (found @ known)) if found @ known else None
+
+
+def _within(
+    terms: Sequence[Sequence[Coefficient]], nums: Sequence[Array], factor: float
+) -> float | None:
+    """A factor that brings more of `nums` within the bounds of `terms` than `factor` does."""
+    pairs = zip((c for one in terms for c in one), np.concatenate(nums), strict=True)
+    ranges = [
+        np.sort((c.shift + c.gain * np.array(c.bounds)) / found)
+        for c, found in pairs
+        if isinstance(c, Param) and c.bounds and found
+    ]
+    if not ranges:
+        return None
+    low, high = np.transpose(ranges)
+    edges = np.unique(np.append(ranges, [0, factor]))
+    edges = edges[np.isfinite(edges)]
+    trials = np.concatenate([[factor, -factor], 2 * edges[[0, -1]], (edges[1:] + edges[:-1]) / 2])
+    met = ((low <= trials[:, None]) & (trials[:, None] <= high)).sum(axis=1) * (trials != 0)
+    return float(trials[met.argmax()]) if met.argmax() else None
 
 
 def _typical_gain(G: TF) -> float:
