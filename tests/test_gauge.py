@@ -43,6 +43,7 @@ def noises():
 THETA = Param("theta", 0.5, bounds=(0, 1))
 SHARED = TF([Param("b", 3.0)], [1, -THETA])
 FIXED = TF([1, 0.5], [1, -THETA])
+ABC = Param("f.a", 2.0), Param("f.b", 0.7), Param("f.c", 0.4)
 # Each model with its number of freedoms.
 MODELS = {
     "cubic wiener": (Wiener(G("G"), cubic("f"), **noises()), 2),
@@ -62,6 +63,16 @@ MODELS = {
     "fixed w": (Wiener(G("G"), cubic("f"), w=Noise(0.3), v=Noise(0.1), offset=0), 0),
     "w through G": (Wiener(SHARED, cubic("f"), w=Noise(0.3, SHARED), v=Noise(0.1), offset=0), 1),
     "fixed function": (Wiener(G("G"), Function(np.tanh), **noises()), 0),
+    "free function": (
+        WienerHammerstein(
+            G("G"),
+            Function(lambda x, a, b, c: a * np.tanh(b * (x - c)), **{p.name[-1]: p for p in ABC}),
+            G("H"),
+            **noises(),
+        ),
+        2,
+    ),
+    "absolute value": (WienerHammerstein(G("G"), Function(np.abs), G("H"), **noises()), 1),
     "noise gain": (
         Wiener(
             FIXED, Sigmoid(1, 1, 0), w=None, v=Noise(Param("v", 2), TF(free("h", 2, 5))), offset=0

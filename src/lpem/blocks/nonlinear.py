@@ -15,6 +15,8 @@ from numpy.polynomial import polynomial
 from numpy.typing import ArrayLike
 
 from lpem.blocks.block import Block, as_sequence
+from lpem.blocks.homogeneity import rescaled
+from lpem.blocks.param import Param
 from lpem.signals import Array, as_real, check_count
 
 MAX_DEGREE = 20
@@ -321,6 +323,15 @@ class Function(Nonlinearity):
         steps = np.diag(6e-6 * np.where(c == 0, 1.0, np.abs(c)))
         rows = [(self.evaluate(x, c + h) - self.evaluate(x, c - h)) / (2 * h.sum()) for h in steps]
         return np.reshape(rows, (len(c), len(x)))
+
+    def transformed(
+        self, c: Array, scale: float, shift: float, gain: float
+    ) -> tuple[Self, Array, float] | None:
+        free = [k for k, term in enumerate(self.terms) if isinstance(term, Param)]
+        if shift != 0 or np.isnan(c).any():
+            return None
+        values = rescaled(self.evaluate, c, free, scale, gain)
+        return None if values is None else (self, values, 0.0)
 
     def breaks(self, c: Array, low: float, high: float) -> Array:
         # Halve every interval on which f is no polynomial of degree 7, which closes in on kinks

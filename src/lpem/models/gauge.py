@@ -57,8 +57,8 @@ def normalise(model: M, data: Data, initial: str) -> tuple[M, list[str]]:
     if not isinstance(model, Chain):
         return model, []
     chain: Chain = _reflected(model)
-    for moves, filters in _signs(chain):
-        if _is_negative(filters):
+    for moves, is_negative in _signs(chain, data):
+        if is_negative(chain):
             chain = next(filter(None, (moved(chain, move, initial) for move in moves)), chain)
     for f in (*chain.links.f0, *chain.links.f):
         if isinstance(f, Sigmoid) and f.k < 0:
@@ -230,15 +230,19 @@ def _lift(signal: str, i: int, keep: tuple[str, ...], t: float) -> Move:
     return Move({}, {signal: {i: t}}, keep)
 
 
-def _signs(model: Chain) -> Iterator[tuple[list[Move], Sequence[TF]]]:
-    """Moves that flip a signal, and the filters whose sign decides whether to."""
-    if model.links.f:
-        for i, row in enumerate(model.links.G1):
-            if _has_gain(row):
-                yield [_scaling(way, 0, -1) for way in _input_scalings(model, i)], row
-    for signal, link, j, column in _columns(model):
-        if link == "G2" and _has_gain(column):
-            yield [_scaling({signal: {j: 1}}, 0, -1)], column
+def _signs(model: Chain, data: Data) -> Iterator[tuple[list[Move], Callable[[Chain], bool]]]:
+    """The ways to flip a signal, and the test for whether to."""
+    columns = [one for one in _columns(model) if _has_gain(one[3])]
+    for signal, link, j, _ in columns:
+        if link == "G1":
+            yield [_scaling({signal: {j: 1}}, 0, -1)], partial(_falls, data, j)
+    for i, row in enumerate(model.links.G1 if model.links.f else ()):
+        if _has_gain(row):
+            ways = [way for way in _input_scalings(model, i) if "z" not in way]
+            yield [_scaling(way, 0, -1) for way in ways], partial(_is_negative, "G1", i, None)
+    for signal, link, j, _ in columns:
+        if link == "G2":
+            yield [_scaling({signal: {j: 1}}, 0, -1)], partial(_is_negative, "G2", None, j)
 
 
 def _columns(model: Chain) -> Iterator[tuple[str, str, int, list[TF]]]:
@@ -313,9 +317,15 @@ def _peak(filters: Sequence[TF]) -> float:
     return math.sqrt(np.max(power))
 
 
-def _is_negative(filters: Sequence[TF]) -> bool:
+def _falls(data: Data, j: int, model: Chain) -> bool:
+    low, high = model.links.f0[j](np.quantile(max(data, key=len).u[:, j], [0.1, 0.9]))
+    return bool(high < low)
+
+
+def _is_negative(link: str, row: int | None, column: int | None, model: Chain) -> bool:
     """Whether the first filter in use has a negative static gain or, lacking one, numerator."""
-    for G in filters:
+    rows = getattr(model.links, link)
+    for G in [one[column] for one in rows] if row is None else rows[row]:
         num = G.values[: G.nb]
         if num.any():
             slight = abs(num.sum()) < 0.05 * np.abs(num).sum()
