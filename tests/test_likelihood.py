@@ -234,7 +234,7 @@ def test_degenerate_particles_are_reported():
         TF([1]), lpem.Sigmoid(4, 1, 0), G2, w=Noise(1), v=Noise(1e-4), offset=0
     )
     with pytest.raises(lpem.Degenerate, match="particles degenerate"):
-        model.log_likelihood(*record(model, 100), particles=50)
+        model.log_likelihood(*record(model, 50_000))
 
 
 @pytest.mark.parametrize(("v", "cause"), [(0, "no measurement noise"), (1e-14, "quadrature nodes")])

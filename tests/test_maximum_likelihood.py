@@ -72,6 +72,7 @@ def test_the_papers_example_reaches_the_maximum(squared_case, method):
     result = lpem.fit(squared(), u, y, method=method, initial="zero", **options)
     assert gaps(result, {"theta": best}) < allowed
     assert result.stderr["theta"] == pytest.approx(stderr, rel=0.2)
+    assert result.aic == pytest.approx(2 - 2 * result.model.log_likelihood(u, y), abs=1e-3)
     assert result.trace["theta"][-1] == result.params["theta"]
     assert len(result.trace["theta"]) == result.iterations + 1
 

@@ -184,7 +184,9 @@ def concluded(
         f"{failure or 'converged'}: the log-likelihood is {score.value:.2f}{error}, and its "
         f"maximum is about {distance**0.5:.2f} standard errors away"
     )
-    deviance, p = -2 * float(score.value), len(score.theta)
+    samples, p = start.data.observed, len(score.theta)
+    # Like OL-WQPEM's value, which it equals where y is Gaussian, it leaves out the constant.
+    deviance = -2 * float(score.value) - samples * np.log(2 * np.pi)
     at = Linearisation(deviance, np.zeros(0), np.zeros((0, p)))
     solution = Solution(score.theta, at, failure is None, message, len(trace) - 1)
     return replace(
@@ -192,7 +194,7 @@ def concluded(
         model=with_theta(start.model, score.theta),
         starts=None,
         stages=(Stage(Criterion.OL_WQPEM, None, np.eye(p), solution),),
-        cost=deviance / start.data.observed - np.log(2 * np.pi),
+        cost=deviance / samples,
         trace=np.array(trace),
     )
 

@@ -37,9 +37,14 @@ class Hidden(ABC):
 
     @abstractmethod
     def filter(
-        self, thetas: Array, experiment: Experiment, particles: int, rng: np.random.Generator
+        self,
+        thetas: Array,
+        experiment: Experiment,
+        samples: int,
+        particles: int,
+        rng: np.random.Generator,
     ) -> Array:
-        """(runs, N, L): log p(y[t] | earlier y) in lane 0, and its change in each other lane.
+        """(runs, samples, L): log p(y[t] | earlier y) in lane 0, and its change in the others.
 
         There is one run if the result is not random, and otherwise `RUNS`.
         """

@@ -11,6 +11,7 @@ from lpem.models.hidden import RUNS, Degenerate, Hidden
 from lpem.signals import Array, Data, check_count
 
 MAX_PARTICLES = 100_000
+_TRIAL = 100
 _BLOCK = 25  # samples after which a run's error is taken to be independent of its earlier one
 #: Limits on the variance between runs of one block's log-likelihood: its mean, and its largest.
 #: The error estimate takes a block's likelihood to be log-normal, which fails beyond them.
@@ -71,29 +72,57 @@ def run_filter(
     hidden: Hidden, thetas: Array, data: Data, particles: int | None, rng: np.random.Generator
 ) -> Filtered:
     """Filter every experiment. Unless `particles` is given, more are taken if they degenerate."""
-    for count in [particles] if particles else [hidden.particles, 8 * hidden.particles]:
-        runs = [hidden.filter(thetas, experiment, count, rng) for experiment in data]
-        deviations = [_deviations(terms) for terms in runs]
-        blocks = np.hstack(
-            [np.add.reduceat(d, np.arange(0, d.shape[1], _BLOCK), axis=1) for d in deviations]
-        )
-        variances = RUNS * np.sum(blocks[..., 0] ** 2, axis=0)
-        typical, worst = variances.mean(), variances.max()
-        sound = typical <= _TYPICAL_VARIANCE and worst <= _WORST_VARIANCE
-        if sound or not typical < 100 * _TYPICAL_VARIANCE:
+    count, longest = particles or hidden.particles, max(data, key=len)
+    if data.observed > 20 * _TRIAL and len(longest) >= _TRIAL:
+        # Hopeless particles are also slow, so find them out before the whole record is run.
+        trial = _Spread.of([hidden.filter(thetas[:, :1], longest, _TRIAL, count, rng)])
+        if trial.hopeless:
+            raise trial.error(count)
+    while True:
+        runs = [hidden.filter(thetas, e, len(e), count, rng) for e in data]
+        spread = _Spread.of(runs)
+        if spread.sound:
             break
-    if not sound:
-        raise Degenerate(
-            f"{count} particles degenerate. Between runs, the log-likelihood of {_BLOCK} samples "
-            f"varies by {math.sqrt(typical):.2g} typically and by {math.sqrt(worst):.2g} at worst. "
-            "That comes from small measurement noise, many states or values that fit the data "
-            "badly, and a larger particles= may cure it"
-        )
+        if particles or count > hidden.particles or spread.hopeless:
+            raise spread.error(count)
+        count *= 8
     terms = np.concatenate([one.mean(axis=0) for one in runs])
-    noise, excess = _squares(blocks), _squares(np.hstack(deviations))
+    noise, excess = _squares(spread.blocks), _squares(spread.samples)
     # A run's likelihood is unbiased, so its logarithm is low by half its variance.
-    value = LogLikelihood(terms[:, 0].sum() + variances.sum() / 2, math.sqrt(noise[0, 0]))
+    value = LogLikelihood(terms[:, 0].sum() + spread.variances.sum() / 2, math.sqrt(noise[0, 0]))
     return Filtered(value, terms[:, 1:], noise[1:, 1:], excess[1:, 1:], count)
+
+
+class _Spread(NamedTuple):
+    """How the runs differ from their mean, (RUNS, samples or blocks, L)."""
+
+    samples: Array
+    blocks: Array
+    #: Of one run's log-likelihood, for each block.
+    variances: Array
+
+    @classmethod
+    def of(cls, runs: list[Array]) -> _Spread:
+        each = [_deviations(terms) for terms in runs]
+        blocks = np.hstack([np.add.reduceat(d, range(0, d.shape[1], _BLOCK), 1) for d in each])
+        return cls(np.hstack(each), blocks, RUNS * np.sum(blocks[..., 0] ** 2, axis=0))
+
+    @property
+    def sound(self) -> bool:
+        typical, worst = self.variances.mean(), self.variances.max()
+        return bool(typical <= _TYPICAL_VARIANCE and worst <= _WORST_VARIANCE)
+
+    @property
+    def hopeless(self) -> bool:
+        return not np.median(self.variances) < 100 * _TYPICAL_VARIANCE
+
+    def error(self, particles: int) -> Degenerate:
+        return Degenerate(
+            f"{particles} particles degenerate. Between runs, the log-likelihood of {_BLOCK} "
+            f"samples varies by {self.variances.mean() ** 0.5:.2g} typically and by "
+            f"{self.variances.max() ** 0.5:.2g} at worst. That comes from small measurement noise, "
+            "many states or values that fit the data badly, and a larger particles= may cure it"
+        )
 
 
 def _deviations(terms: Array) -> Array:

@@ -94,37 +94,42 @@ class HiddenChain(Hidden):
         self._table: tuple[bytes, Array] = (b"", np.empty(0))
 
     def filter(
-        self, thetas: Array, experiment: Experiment, particles: int, rng: np.random.Generator
+        self,
+        thetas: Array,
+        experiment: Experiment,
+        samples: int,
+        particles: int,
+        rng: np.random.Generator,
     ) -> Array:
-        N, lanes = len(experiment), thetas.shape[1]
+        lanes = thetas.shape[1]
         system = self._system(thetas, experiment)
         merge_from = self._merge_from(system, thetas)
         if merge_from and lanes > 1:
             system = _with_controls(self._system(thetas[:, [*range(lanes), 0, 0]], experiment))
 
-        def run(samples: int) -> Array:
-            terms = kernel.run(samples, particles, merge_from, DISCOUNT, int(rng.integers(2**63)))
+        def run(length: int) -> Array:
+            terms = kernel.run(length, particles, merge_from, DISCOUNT, int(rng.integers(2**63)))
             if terms is None:
                 raise Degenerate("one sample leaves x too uncertain beside the measurement noise")
             return terms
 
         for widening in (1, 2, 4):
-            kernel, jumps = self._kernel(system, widening * _REACH, merge_from < N)
-            first = run(N)
+            kernel, jumps = self._kernel(system, widening * _REACH, merge_from < samples)
+            first = run(samples)
             if not kernel.clipped:
                 break
         else:
             raise Degenerate(f"some y needs w beyond {4 * _REACH:.0f} standard deviations")
         runs = np.tile(first, (RUNS if kernel.sampled else 1, 1, 1))
         # Once quadrature has taken over, the runs soon forget how their draws differed.
-        random = min(kernel.sampled + 100, N)
+        random = min(kernel.sampled + 100, samples)
         for other in runs[1:]:
             other[:random] = run(random)
         constants = np.zeros_like(system.m)
         for precision in (system.hidden.precision, system.output.precision):
             constants += np.log(np.where(precision > 0, precision / (2 * np.pi), 1.0)) / 2
         constants[:, 1:] -= constants[:, :1]
-        runs += constants
+        runs += constants[:samples]
         if runs.shape[2] > lanes and len(runs) > 1 and not jumps:
             noise = (runs - runs.mean(axis=0))[:, :random].reshape(-1, runs.shape[2])
             shares = np.linalg.lstsq(noise[:, lanes:], noise[:, 1:lanes], rcond=1e-6)[0]

@@ -27,20 +27,25 @@ class HiddenStates(Hidden):
         self._records: dict[Experiment, tuple[Experiment, Array, Array]] = {}
 
     def filter(
-        self, thetas: Array, experiment: Experiment, particles: int, rng: np.random.Generator
+        self,
+        thetas: Array,
+        experiment: Experiment,
+        samples: int,
+        particles: int,
+        rng: np.random.Generator,
     ) -> Array:
         record, systems = self._systems(thetas, experiment)
-        u = record.u
+        warm_up = len(record) - len(experiment)
+        u, y = record.u, record.y[: warm_up + samples]
         lanes = [
             Lane(self._function(s, u, 0), self._function(s, u, 1), np.asarray(s.x0), s.P0, s.Q, s.R)
             for s in systems
         ]
         with np.errstate(all="ignore"):
             if self.model.nx == 1 and systems[0].Q[0, 0] > 0:
-                terms = quadrature_filter(lanes, record.y)
+                terms = quadrature_filter(lanes, y)
             else:
-                terms = particle_filter(lanes, record.y, particles, rng)
-        warm_up = len(record) - len(experiment)
+                terms = particle_filter(lanes, y, particles, rng)
         terms[:, warm_up] += terms[:, :warm_up].sum(axis=1)
         return terms[:, warm_up:]
 
