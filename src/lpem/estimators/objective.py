@@ -233,12 +233,12 @@ class Objective:
             return basis
         errors = Errors(Criterion.OE_QPEM if self.errors.weight else self.criterion)
         sample = self.data.experiments[0].head(1024)
-        scale = np.sqrt(
-            errors.sums(model.at(theta, self.initial, basis), 0, sample).gram.diagonal()
-        )
+        gram = errors.sums(model.at(theta, self.initial, basis), 0, sample).gram
+        scale = np.sqrt(gram.diagonal())
         bounded = np.isfinite(model.parameters.lower) | np.isfinite(model.parameters.upper)
         movable = (scale > 0) & (bounded @ basis == 0)
-        return across(basis, basis.T @ null, np.where(scale > 0, scale, 1.0), movable)
+        normals = gauge.sections(model, null, basis @ gram @ basis.T) @ basis
+        return across(basis, normals, np.where(scale > 0, scale, 1.0), movable)
 
     def _signal(self) -> float:
         """About ‖y − ȳ‖, where the residuals are in the units of y."""

@@ -55,13 +55,13 @@ def selection(mask: Array | np.ndarray) -> Array:
     return np.eye(len(mask))[:, mask]
 
 
-def across(basis: Array, null: Array, scale: Array, movable: np.ndarray) -> Array:
-    """`basis` without the directions `null`, both in its own coordinates.
+def across(basis: Array, normals: Array, scale: Array, movable: np.ndarray) -> Array:
+    """The part of `basis` that is orthogonal to the rows of `normals`, in its own coordinates.
 
-    What is left is orthogonal to them once each coordinate is multiplied by `scale`. Only
-    `movable` coordinates are made to follow others, so that bounds stay simple.
+    Only `movable` coordinates are made to follow others, so that bounds stay simple. `scale`
+    makes the coordinates comparable in that choice.
     """
-    pins = null.T * scale * movable
+    pins = normals / scale * movable
     pins = pins[pins.any(axis=1)]
     if not len(pins):
         return basis

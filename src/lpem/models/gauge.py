@@ -93,6 +93,23 @@ def free_directions(model: Chain, data: Data, initial: str) -> Array:
     return np.reshape(directions, (len(directions), len(model.parameters))).T
 
 
+def sections(model: Chain, null: Array, gram: Array) -> Array:
+    """For each column of `null`, the normal of a plane in θ on which a search keeps its bearings.
+
+    On it the first block that the move changes keeps the size of its effect on y, as `gram`
+    measures that. A plane that keeps the size of its coefficients would not do: those that y barely
+    sees can turn far, and the gain must then grow without bound to stay on the plane.
+    """
+    owner = np.full(len(null), len(model.terms))
+    for k, block in reversed(list(enumerate(model.links.blocks()))):
+        owner[[model.parameters.index[c.name] for c in block.terms if isinstance(c, Param)]] = k
+    normals = []
+    for direction in null.T:
+        own = (direction != 0) & (owner == owner[direction != 0].min())
+        normals.append(own * (gram @ (own * direction)))
+    return np.array(normals)
+
+
 def inner_signal(model: Chain, experiments: Iterable[Experiment], initial: str) -> Array:
     """G1 f0(u) of all `experiments`, end to end, with no transient from an unknown start.
 
