@@ -12,7 +12,7 @@ import lpem
 from lpem import TF, Noise, Sigmoid
 from lpem.cli import main
 
-WIENER = "--u valve --y level --model wiener --order 1 --nonlinearity sigmoid"
+WIENER = "--u valve --y level --model wiener --order 1 --nonlinearity sigmoid --process-noise 1"
 ARX = "--u valve --y level --model arx --order 1 1 0"
 
 
@@ -65,7 +65,8 @@ def test_fit_then_simulate_equals_the_library(log, run):
     ("options", "parameter"),
     [
         ("--model wh --order 1 0 --nonlinearity sigmoid --process-noise white", "G2.b0"),
-        ("--model wiener --order 1", "f.c9"),
+        ("--model wiener --order 1", "w.var"),
+        ("--model wiener --order 1 --nonlinearity spline --process-noise none", "f.c9"),
         ("--model hammerstein --order 1 --nonlinearity polynomial:2", "f.c2"),
         ("--model hw --order 1 --nonlinearity poly:2,sigmoid --process-noise none", "f_out.k"),
         ("--model armax --order 1 2 1 --delay 0", "G.b0"),

@@ -24,8 +24,8 @@ ORDERS = {
     "bj": "NB NC ND NF [NK]",
 }
 _LINEAR = ("arx", "armax", "oe", "bj")
-_DEFAULT_NONLINEARITY = "spline:10"
-_DEFAULT_PROCESS_NOISE = "1"
+_DEFAULT_NONLINEARITY = "polynomial:3"
+_DEFAULT_PROCESS_NOISE = "white"
 
 
 def add_model_options(parser: ArgumentParser) -> None:

@@ -80,7 +80,11 @@ class Gauge(NamedTuple):
         """Slide each row along the free directions until the pins hold."""
         if not len(self.pins):
             return rows
-        amounts = np.linalg.solve(self.pins @ self.directions, self.pins @ rows.T)
+        coupling, excess = self.pins @ self.directions, self.pins @ rows.T
+        try:
+            amounts = np.linalg.solve(coupling, excess)
+        except np.linalg.LinAlgError:  # a pin on something that the fit has driven to zero
+            amounts = np.linalg.lstsq(coupling, excess, rcond=None)[0]
         return rows - (self.directions @ amounts).T
 
 

@@ -348,7 +348,9 @@ class _Run:
         if before.value - at.value > _GOOD * promised or not promised > 0:
             return
         scale = search.scale[self.free]
-        damping = 20 * promised / float(np.sum((step[self.free] * scale) ** 2))
+        if not (length := float(np.sum((step[self.free] * scale) ** 2))):
+            return
+        damping = 20 * promised / length
         for _ in range(2):
             U, s, V = np.linalg.svd(at.R[:, self.free] / scale, full_matrices=False)
             z, share = at.z @ U, s * s / (s * s + damping)
