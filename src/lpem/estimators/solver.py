@@ -298,6 +298,9 @@ class _Run:
 
     def residuals(self, x: Array) -> Array:
         if x.tobytes() == self.key:
+            self.repeats += 1
+            if self.repeats > 20:  # the step has underflowed, and MINPACK would never notice
+                raise self.search.stalled()
             return self.f.copy()
         search = self.search
         theta = self.origin.copy()
@@ -369,6 +372,7 @@ class _Run:
 
     def _keep(self, x: Array) -> None:
         value, z, _ = self.search.at
+        self.repeats = 0
         rest = value + self.shift - float(z @ z)
         if len(z) != self.rows or (rest < 0 and self.search.likelihood):
             raise _Restart
