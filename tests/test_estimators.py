@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import linalg, optimize
 from scipy.signal import lfilter
+from square_law import dense_errors, dense_fit, dense_moments, square_law
 
 import lpem
 from lpem import TF, Noise, Param, Polynomial, Saturation
@@ -13,7 +14,6 @@ from lpem.estimators.compression import Preconditioner, factor
 from lpem.estimators.objective import Objective
 from lpem.models.point import Criterion
 from lpem.signals import as_data
-from square_law import dense_errors, dense_fit, dense_moments, square_law
 
 FOUR = ["oe-qpem", "oe-wqpem", "ol-qpem", "ol-wqpem"]
 
@@ -115,13 +115,8 @@ def test_a_variance_of_zero_is_an_ordinary_result():
 def test_a_variance_leaves_its_bound_again():
     u, y = square_record(1000)
     G = TF([0, 1], [1, -0.7])
-    fits = [
-        lpem.fit(
-            lpem.Wiener(G, Polynomial([0, 0, 1]), w=Noise(Param("s", start), G), v=Noise(0.1), offset=0),
-            u, y, method="ol-wqpem",
-        )
-        for start in (0.0, 1.0)
-    ]  # fmt: skip
+    model = lpem.Wiener(G, Polynomial([0, 0, 1]), w=Noise(Param("s"), G), v=Noise(0.1), offset=0)
+    fits = [lpem.fit(model.with_params(s=s), u, y, method="ol-wqpem") for s in (0.0, 1.0)]
     assert fits[0].params["s"] == pytest.approx(fits[1].params["s"], rel=1e-3)
     assert fits[0].params["s"] == pytest.approx(1, abs=0.3)
 

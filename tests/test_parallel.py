@@ -10,10 +10,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 from scipy.signal import lfilter
+from square_law import square_law
 
 import lpem
 from lpem import TF, Noise, Param, Polynomial
-from square_law import square_law
 
 
 def records(count=5, samples=400):

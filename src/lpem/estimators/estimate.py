@@ -11,7 +11,7 @@ import numpy as np
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
 from lpem.estimators.objective import Objective
-from lpem.estimators.roles import noise_only, with_theta
+from lpem.estimators.roles import has_process_noise, noise_only, with_theta
 from lpem.estimators.solver import MAX_ITER, TOLERANCE, Solution
 from lpem.estimators.subspace import selection
 from lpem.estimators.weights import MatrixWeight, ModelWeight
@@ -151,6 +151,8 @@ class Estimate:
         dear = criterion >= Criterion.OL_QPEM and not isinstance(self.model, LinearModel)
         if dear and objective.samples >= _DEAR and basis.size:
             theta = self._from_a_part(objective)
+            if has_process_noise(self.model):  # where a pass can take seconds
+                tolerance = tolerance or options.tolerance or ROUGH
         if tolerance is None:
             # Beyond 2000 samples θ is found to a constant precision, up to 0.03 standard errors.
             tolerance = options.tolerance or TOLERANCE * min(max(objective.samples / 2e3, 1), 1e3)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lpem.blocks.tf import TF
-from lpem.errors import Infeasible
+from lpem.errors import Infeasible, NotPositiveDefinite
 from lpem.estimators.compression import Preconditioner, factor
 from lpem.estimators.roles import noise_only, with_theta
-from lpem.estimators.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, solve
+from lpem.estimators.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, Stop, solve
 from lpem.estimators.states import WIDTH, Shares, States, anchored, eliminate, heads, settle
 from lpem.estimators.subspace import Subspace, across, selection
 from lpem.estimators.weights import Errors, MatrixWeight, ModelWeight
@@ -25,9 +25,11 @@ from lpem.models.point import Criterion, Point, Sums
 from lpem.parallel import Group, Workers
 from lpem.signals import Array, Data
 
+_WALLS = 100  # trials without a covariance, after which its approximation is renewed
 _ROUNDS = 8  # solver runs, each with the approximations and the states' prior renewed
 _LONG = 10_000  # samples from which a wasted pass costs more than settling the states first
 _IN_TURN = Workers()
+_NOTHING = np.empty(0)
 
 
 class _Pass:
@@ -67,9 +69,9 @@ class _Total(NamedTuple):
     at: Linearisation
     pivot: float
     scores: list[Array]
-    z: Array | None = None
-    slope: Array | None = None
-    gain: float = 0.0
+    z: Array
+    slope: Array
+    gain: float
 
 
 class Objective:
@@ -270,7 +272,7 @@ class Objective:
         lanes = basis if frame is None else basis @ frame.T
         job = _Pass(self.model, theta, self.initial, self.errors, lanes if lanes.size else None)
         groups = [self.data.experiments[group] for group in self._groups]
-        z, slope, gain = None, None, 0.0
+        z, slope, gain = _NOTHING, _NOTHING, 0.0
         if states is None:
             tasks = [partial(job.sums, group.start, block) for group in self._groups]
             (value, gradient, gram, first), *rest = (
@@ -299,7 +301,7 @@ class Objective:
             R, scores = R @ frame.U, [one @ frame.U for one in scores]
             if frame.blurs(R):
                 return self._total(theta, basis, None, states, settled, block)
-            if slope is not None:
+            if states is not None:
                 slope[..., 1:] = slope[..., 1:] @ frame.U
         return _Total(Linearisation(value, reduced, R), pivot, scores, z, slope, gain)
 
@@ -310,18 +312,30 @@ class _Descent:
     best: _Total
 
     def __init__(self, objective: Objective, space: Subspace) -> None:
-        self.objective, self.space = objective, space
+        self.objective, self.space, self.walls = objective, space, 0
         self.frame: Preconditioner | None = None
         self.phi: Array | None = None
 
     def __call__(self, phi: Array) -> Linearisation:
+        try:
+            return self._evaluate(phi)
+        except NotPositiveDefinite:
+            # A band that θ has outgrown is a wall of our own making.
+            self.walls += 1
+            if self.walls % _WALLS == 0 and self.phi is not None:
+                suited = self.objective._frozen(self.space.theta(self.phi))
+                if suited is not self.objective.model:
+                    raise Stop(False, "stopped where Σ needs another approximation") from None
+            raise
+
+    def _evaluate(self, phi: Array) -> Linearisation:
         objective, states = self.objective, self.objective._states
         evaluate = partial(objective._total, self.space.theta(phi), self.space.basis)
         first = self.phi is None
         if states is None or self.phi is None:
             total = evaluate(self.frame, states)
         else:
-            slope: Array = self.best.slope  # type: ignore[assignment]
+            slope = self.best.slope
             states = states._replace(z=self.best.z + slope[..., 1:] @ (phi - self.phi))
             long = objective.samples > _LONG * len(objective.data)
             if not long:  # the states' own pending step usually makes a search for them needless

@@ -76,9 +76,7 @@ def fit_noise(estimate: Estimate) -> Estimate:
         return white
     if colours.any():  # the variance of e in w = H e must follow H
         outside = outside | colours | roles.process_variances(model)
-    return _with_noise_start(estimate).refined(
-        Criterion.OL_WQPEM, selection(outside), role="noise", tolerance=_noise_tolerance(estimate)
-    )
+    return _with_noise_start(estimate).refined(Criterion.OL_WQPEM, selection(outside), role="noise")
 
 
 def start_of(
@@ -122,7 +120,7 @@ def _best(candidates: list[Estimate], finish: Callable[[Estimate], Estimate]) ->
 
 
 def _beats(one: Estimate, other: Estimate) -> bool:
-    likelihood = bool(one.stages) and one.stages[-1][::4] == (Criterion.OL_WQPEM, "main")
+    likelihood = any(s.role == "main" and s.criterion is Criterion.OL_WQPEM for s in one.stages)
     return one.cost < other.cost - 0.1 * (1 if likelihood else other.cost) / one.data.observed
 
 
@@ -137,11 +135,6 @@ def _with_noise_start(estimate: Estimate, renew: bool = False) -> Estimate:
     return estimate if model is estimate.model else replace(estimate, model=model)
 
 
-def _noise_tolerance(estimate: Estimate) -> float | None:
-    """On a long record each pass costs more than the whole fit of the mean."""
-    return ROUGH if estimate.options.tolerance is None and estimate.data.observed > 20_000 else None
-
-
 def _fit_noise_after_mean(estimate: Estimate) -> Estimate:
     main = estimate.main
     estimate = fit_noise(estimate)
@@ -153,9 +146,7 @@ def _fit_noise_after_mean(estimate: Estimate) -> Estimate:
     outside = roles.noise_only(estimate.model)
     forgotten = np.where(outside, np.nan, estimate.theta)  # v's values suited another w
     estimate = _completed(replace(estimate, model=roles.with_theta(estimate.model, forgotten)))
-    return estimate.refined(
-        Criterion.OL_WQPEM, selection(outside), role="noise", tolerance=_noise_tolerance(estimate)
-    )
+    return estimate.refined(Criterion.OL_WQPEM, selection(outside), role="noise")
 
 
 def _white_variance(estimate: Estimate) -> Estimate | None:
@@ -259,7 +250,7 @@ def _ol_qpem(estimate: Estimate) -> Estimate:
 def scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:
     """The ways to scale noise parameters without changing e, and one parameter to hold for each."""
     theta, model = estimate.theta, estimate.model
-    held = np.zeros(len(theta), dtype=bool)
+    held = roles.used_by(model, ())
     rays = (
         selection((roles.variances(model) | roles.noise_only(model)) & (theta != 0)).T * theta
     ).T
@@ -271,5 +262,5 @@ def scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:
     if len(null):
         order = qr(null, mode="r", pivoting=True)[1][: len(null)]
         null = np.linalg.solve(null[:, order], null).round(4)
-        held = rays[:, order].any(axis=1)
+        held = np.count_nonzero(rays[:, order], axis=1) > 0
     return rays @ null.T, held
