@@ -20,7 +20,7 @@ from lpem.progress import Progress
 from lpem.result import ConvergenceWarning, Result
 from lpem.signals import as_data
 
-_TASKS = 512  # most tasks for an executor; beyond that, each takes several records
+_TASKS = 4096  # the most that an executor gets
 
 
 class _Leash(Progress):
@@ -74,7 +74,9 @@ def fit_many(
     refuse_unknown(options, fit)
     checks.check_model(model)
     records = _records(us, ys, options)
-    size = 1 if executor is None else math.ceil(len(records) / _TASKS) or 1
+    # A task costs an executor about as much as a short fit, so each takes a run of records.
+    size = max(math.ceil(len(records) / _TASKS), min(len(records) // 64, 32), 1)
+    size = 1 if executor is None else size
     batches = [records[i : i + size] for i in range(0, len(records), size)]
     results: list[Result] = []
     with Workers(workers, executor) as pool, Progress(progress) as bar, _Leash() as leash:

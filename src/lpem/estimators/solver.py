@@ -138,7 +138,7 @@ class Search:
     def stalled(self) -> Stop:
         """The verdict when no step lowers the value any more."""
         try:
-            self._accept_below(max(self.resolution(), 1e3 * self.tolerance * self.unit))
+            self._accept_below(max(self.resolution(), self.slight * self.unit / 10))
             self._accept_flat()
         except Stop as stop:
             return stop

@@ -36,7 +36,8 @@ class States(NamedTuple):
 
     def part(self, group: slice) -> States:
         """The states of some of the experiments."""
-        return States(*(array[group] for array in self[:4]), self.first + group.start)  # type: ignore[call-arg]
+        centre, spread, stiffness, z = (array[group] for array in self[:4])
+        return States(centre, spread, stiffness, z, self.first + group.start)
 
     @property
     def values(self) -> Array:
@@ -131,7 +132,7 @@ def settle(
         if not len(active):
             break
         moved = states._replace(z=states.z + length[:, None] * shares.slope[..., 0])
-        measure(active, moved.values)
+        measure(active.tolist(), moved.values)
         prior, z = moved.prior, states.z.copy()
         for i in active:
             if trial[i].value + prior[i] < shares.value[i]:

@@ -50,7 +50,7 @@ class Subspace:
         return inside
 
 
-def selection(mask: Array | np.ndarray) -> Array:
+def selection(mask: np.ndarray) -> Array:
     """The basis that searches the parameters in a boolean mask."""
     return np.eye(len(mask))[:, mask]
 

@@ -102,7 +102,7 @@ def square_root(matrix: Array, name: str) -> Array:
     if not np.isfinite(size) or np.abs(matrix - matrix.T).max(initial=0.0) > 1e-6 * size:
         raise ValueError(f"{name} must be a finite, symmetric matrix")
     try:
-        return np.linalg.cholesky(matrix).T
+        return np.asarray(np.linalg.cholesky(matrix).T, dtype=float)
     except np.linalg.LinAlgError:
         values, axes = np.linalg.eigh(matrix)
     if values[0] < -1e-10 * size:
