@@ -31,6 +31,8 @@ class Curve(NamedTuple):
     #: The constant should be near this, with `firmness` from almost 0 (if it costs nothing) to 1.
     constant: float = 0.0
     firmness: float = 1e-3
+    #: The standard deviation to give f's input, where the scale makes no difference to the match.
+    spread: float = 1.0
 
 
 class Match(NamedTuple):
@@ -92,11 +94,11 @@ class _Problem:
         """Vectors whose gain and constant are still to be found, if they are free."""
         scales = list(self._scales())
         for scale in scales:
-            shifts = [self.curve.shift]
             if self.curve.shift is None:
-                shifts = [
-                    -scale * (self.curve.x.mean() + k * self.curve.x.std()) for k in (0, 1, -1)
-                ]
+                middle, width = self.curve.x.mean(), self.curve.x.std()
+                shifts = [-scale * (middle + k * width) for k in (0, 1, -1)]
+            else:
+                shifts = [self.curve.shift]
             for shift in shifts:
                 x = scale * self.curve.x + shift
                 for c in self._guesses(x, _DRAWS // (len(scales) * len(shifts)) + 8):
@@ -173,23 +175,24 @@ class _Problem:
         return J
 
     def _scales(self) -> Iterator[float]:
-        """Scales worth a try. The first gives x unit spread, which suits a family of any width."""
+        """Scales worth a try. The first gives the wanted spread, and suits a family of any width."""
         f, curve = self.f, self.curve
         if curve.scale is not None:
             yield curve.scale
             return
         unit, known = 1 / (curve.x.std() or 1.0), np.abs(f.values[~np.isnan(f.values)])
-        sizes = [1.0]
+        sizes = [curve.spread]
         if isinstance(f, Spline):
             if not f.movable:
                 sizes = [float(np.ptp(np.asarray(f.knots))) / 6]
         elif known.any() or not isinstance(f, Polynomial | Sigmoid):
             height = self.height / abs(curve.gain or self.height)
-            hints = np.log10([1, height, *known[known > 0], *(1 / known[known > 0])])
+            hints = np.log10([curve.spread, height, *known[known > 0], *(1 / known[known > 0])])
             if isinstance(f, Polynomial):
                 hints = np.append(hints, np.log10(height / known[known > 0])[:, None] / [1, 2, 3])
             powers = np.unique(np.round(2 * hints)[:, None] + np.arange(-3, 3))
-            sizes = (10 ** (powers[np.argsort(np.abs(powers), kind="stable")] / 2)).tolist()
+            order = np.argsort(np.abs(powers - 2 * hints[0]), kind="stable")
+            sizes = (10 ** (powers[order] / 2)).tolist()
         for size in sizes:
             yield from (unit * size, -unit * size)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lpem.blocks.block import Block
 from lpem.blocks.param import Param
@@ -43,7 +44,8 @@ def chain_noise_start(
     of_w = _mask(model, links.w) & ~_mask(model, others) & renew
     if not np.isnan(p.values).any() and not of_w.any():
         return model
-    point, residuals, inputs = model.at(p.values, initial), [], []
+    point, inputs = model.at(p.values, initial), []
+    residuals: list[Array] = []
     for experiment, start in zip(data, starts or [None] * len(data), strict=True):
         if sum(map(len, residuals)) < _SAMPLES:
             part = experiment if initial == "periodic" else experiment.head(2 * _SAMPLES)
@@ -100,7 +102,7 @@ def _likelier(held: Chain, renewed: Chain, data: Data, initial: str) -> Chain:
     return renewed if costs[1] < costs[0] else held
 
 
-def _mask(model: Chain, blocks: Iterable[Block], terms: Iterable[object] = ()) -> Array:
+def _mask(model: Chain, blocks: Iterable[Block], terms: Iterable[object] = ()) -> NDArray[np.bool_]:
     """Which parameters occur in these blocks or terms."""
     every = (*terms, *(c for block in blocks for c in block.terms))
     names = {c.name for c in every if isinstance(c, Param)}

@@ -35,7 +35,11 @@ _SCORED = 6000  # samples
 _MAX_TAPS = 120
 _MAX_UNKNOWNS = 400  # in one FIR fit
 _KERNEL_TAPS = 24
-_SIMPLE_POLES = ([0.0], [0.6], [-0.6], [0.9], [0.7 + 0.4j], [0.8j], [-0.5 + 0.6j])
+#: Low-pass, high-pass and resonant guesses, for when the kernel misleads.
+_SIMPLE_DENOMINATORS = (
+    *([1.0, -pole] for pole in (0.0, 0.6, -0.6, 0.9)),
+    *([1.0, -2 * real, 0.64] for real in (0.7, 0.0, -0.5)),
+)
 
 
 class Sketch(NamedTuple):
@@ -185,8 +189,8 @@ class Sketcher:
         signals = self._kernel_signals(inputs, self._residual(inputs, y, delays), delays)
         ahead = min(delays) - min(shape.delay for shape in shapes)
         rows = [r for x in signals for r in self._rows(shapes, inputs, np.roll(x, -ahead))]
-        for poles in _SIMPLE_POLES:
-            parts = splits.factors(np.poly([*poles, *(np.conj(p) for p in poles if np.imag(p))]))
+        for den in _SIMPLE_DENOMINATORS:
+            parts = [np.array(den)]
             rows.append(
                 [shape.filter(np.ones(1), splits.of_order(parts, shape.na)) for shape in shapes]
             )
@@ -301,7 +305,8 @@ class Sketcher:
 
     def _ranked(self, sketches: list[Sketch], known: list[Array]) -> list[Sketch]:
         """The best by their score, without those whose G1 gives a `known` or a better one's x."""
-        u, chosen = self.u[:_SCORED], []
+        u = self.u[:_SCORED]
+        chosen: list[Sketch] = []
         signals = [np.column_stack([through(row, u) for row in one.G1]) for one in sketches]
         scores = [self._score(x, one.dens2) for x, one in zip(signals, sketches, strict=True)]
         for k in np.argsort(scores)[::-1][: 10 * FIELD]:
@@ -326,7 +331,7 @@ class Sketcher:
             )
             rows *= target[: len(x)] != 0
             moment = rows @ target[: len(x)]
-            score += moment @ solve_normal(rows @ rows.T, moment)
+            score += float(moment @ solve_normal(rows @ rows.T, moment))
         return float(np.nan_to_num(score))
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import fft
 from scipy.optimize import leastsq
 
@@ -76,7 +77,7 @@ class Spectrum:
         wanted = (self.share * self.variance)[:, None] / np.maximum(gains, 1e-300)
         return np.minimum(wanted.min(axis=0), 1e150), (1 - self.share) * self.variance
 
-    def fitted(self, model: Chain, free: Array) -> Array:
+    def fitted(self, model: Chain, free: NDArray[np.bool_]) -> Array:
         """θ with the parameters of the mask `free` moved from their values to fit the spectrum."""
         p, links = model.parameters, model.links
         noises = [*links.w, *links.v]
@@ -87,7 +88,7 @@ class Spectrum:
         waves = np.exp(-1j * np.outer(np.arange(max(len(c) for c, _ in sides)), _OMEGA + 1e-6))
         fixed = np.array([c @ waves[: len(c)] for c, _ in sides])
         by_theta = np.array([M.T @ waves[: len(M)] for _, M in sides])
-        sized = matrix.any(axis=0)
+        sized = np.asarray(matrix.any(axis=0))
         free = free & (sized | by_theta.any(axis=(0, 2)))
         inner = len(self.slopes)
 

@@ -87,8 +87,8 @@ class Surrogate:
             if self.bent_input:
                 for j, (u, z) in enumerate(zip(x.T, sketch.z.T, strict=True)):
                     curve = self._curve(links.f0[j], u)
-                    values = regress(_basis(curve, u[self.seen]), z[self.seen])
-                    f0.append(_free(curve, f"f0 {j}", values))
+                    bend = regress(_basis(curve, u[self.seen]), z[self.seen])
+                    f0.append(_free(curve, f"f0 {j}", bend))
                 x = np.column_stack([f(u) for f, u in zip(f0, x.T, strict=True)])
             signals = np.column_stack([through(row, x) for row in sketch.G1])
             sizes = signals[self.seen].std(axis=0)

@@ -72,9 +72,9 @@ def excerpt(data: Data, initial: str, samples: int) -> tuple[Data, str]:
     ]
     chosen: list[int] = []
     observed = 0
-    for k in np.argsort([-_liveliness(piece) for piece in pieces], kind="stable"):
+    for k in np.argsort([-_liveliness(piece) for piece in pieces], kind="stable").tolist():
         chosen.append(k)
-        observed += np.count_nonzero(~np.isnan(pieces[k].y).all(axis=1))
+        observed += int(np.count_nonzero(~np.isnan(pieces[k].y).all(axis=1)))
         if observed >= 0.75 * samples or (
             len(chosen) >= samples // 256 and observed >= samples / 8
         ):

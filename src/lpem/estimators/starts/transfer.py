@@ -11,6 +11,7 @@ from lpem.blocks.param import Coefficient, Param
 from lpem.blocks.tf import TF
 from lpem.estimators.starts.curves import Curve, Match, matched, spread_knots
 from lpem.estimators.starts.shapes import is_unknown, nearest
+from lpem.estimators.starts.spectrum import noise_variances
 from lpem.estimators.starts.surrogate import Surrogate
 from lpem.models.chain import Chain
 from lpem.models.gauge import inner_signal
@@ -142,6 +143,9 @@ class _Transfer:
             None if free_shift else 0.0,
             gain,
         )
+        if link == "f" and self.model.links.w:  # a known noise sets the unit of x
+            variance = noise_variances(self.model.links.w)[i]
+            curve = curve._replace(spread=3 * np.sqrt(variance) if variance > 0 else 1.0)
         offset = self.model.links.offset[output]
         alone = not self.found.G2 or len(self.found.G2) == len(self.found.G2[0]) == 1
         f = getattr(self.model.links, link)[i]
@@ -155,8 +159,8 @@ class _Transfer:
             constant = (offset - float(self.found.offset[output])) / static
             curve = curve._replace(constant=constant, firmness=min(abs(static) / typical, 1.0))
         if isinstance(f, Spline) and f.knots is None:
-            curve = curve._replace(scale=scale or 1 / (float(x.std()) or 1.0))
-            f = self._placed(link, i, curve.scale * (x + level))
+            scale = scale or curve.spread / (float(x.std()) or 1.0)
+            curve, f = curve._replace(scale=scale), self._placed(link, i, scale * (x + level))
         if isinstance(f, Spline) and curve.scale and f.movable:
             grid = np.sort(np.append(grid, np.asarray(f.knots) / curve.scale - level))
             curve = curve._replace(x=grid + level, y=getattr(self.found, link)[i](grid))
