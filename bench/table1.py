@@ -67,7 +67,6 @@ def main():
         "BLA + nonlinearity": lambda: with_nonlinearity(us, ys),
         "OE-QPEM, experiment 7": lambda: fit(PAPERS_MODEL, us[6], ys[6], "oe-qpem"),
         "OE-QPEM": lambda: fit(PAPERS_MODEL, us, ys, "oe-qpem"),
-        "OL-WQPEM": lambda: fit(MODEL, us, ys, "ol-wqpem"),
         "auto": lambda: fit(MODEL, us, ys),
     }
     for i in range(args.subsets):

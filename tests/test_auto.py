@@ -53,3 +53,11 @@ def test_a_wrong_noise_model_does_not_bias_it():
 )
 def test_it_does_no_more_than_the_model_needs(model, method):
     assert lpem.fit(model, U, model.simulate(U, rng=0)).method == method
+
+
+def test_a_long_record_with_a_wrong_noise_model_spares_the_dear_stage():
+    case = CASES["WH, w wrong"]
+    result = case.fit(*case.record(0, 40_000))
+    assert result.estimate.stages[0].partial
+    for name in ("G1.a1", "G2.a1", "f.x0"):
+        assert abs(result.params[name] - case.model.params[name]) < 4 * result.stderr[name] < 0.05

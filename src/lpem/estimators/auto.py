@@ -4,10 +4,15 @@ OL-WQPEM identifies all that two moments can, but leans on the noise model. OE-W
 to be right, but can be blind, as to how steep f is behind a noise. So OL-WQPEM runs first, and
 OE-WQPEM then searches the directions in which the mean is informative. If the two agree, each
 direction gets the mixture of least variance. If not, the noise model is wrong and the mean decides.
+
+Where a pass of OL-WQPEM is dear, it first runs on a part of the data. If that part already shows
+the noise model to be wrong, more data would only make a biased estimate more precise, so OE-WQPEM
+on all the data follows at once.
 """
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,15 +20,17 @@ import numpy as np
 
 from lpem.errors import Infeasible
 from lpem.estimators import pem, roles
-from lpem.estimators.estimate import ROUGH, Estimate
+from lpem.estimators.estimate import ROUGH, Estimate, shortened
 from lpem.estimators.influence import Gauge, Scores, column_scale, invert
 from lpem.estimators.longrun import block_length, hotelling, long_run
 from lpem.estimators.subspace import selection
 from lpem.estimators.weights import ModelWeight
+from lpem.models.chain import Chain
+from lpem.models.form import FEW_STATES
 from lpem.models.gauge import null_directions
 from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion
-from lpem.signals import Array
+from lpem.signals import Array, Data
 
 TWO_STAGES = "ol-wqpem+oe-wqpem"
 #: The mean is informative where OL-WQPEM's variance is at least this share of the mean's own.
@@ -34,6 +41,7 @@ LEVEL = 1e-3
 _ALL = 1 - 1e-6
 _DOUBT = 1.5  # standard errors by which a share leans to the mean
 _SAMPLES_PER_PARAMETER = 10
+_PART = 8000  # the fewest samples in a part
 
 
 class Split(NamedTuple):
@@ -50,16 +58,25 @@ def auto(estimate: Estimate) -> Estimate:
     """OL-WQPEM, then OE-WQPEM where that is a gain."""
     if isinstance(estimate.model, LinearModel) and estimate.model.ny > 1:
         return _output_by_output(estimate, estimate.model)
-    first = pem.ol_wqpem(replace(estimate, method=Criterion.OL_WQPEM.method))
+    data = estimate.data
+    first = pem.fit_innovations(replace(estimate, method=Criterion.OL_WQPEM.method), _first_stage)
     if first.main.criterion is not Criterion.OL_WQPEM:  # the data are free of noise
         return replace(first, method=first.main.criterion.method)
-    samples = first.data.observed
-    if not has_two_stages(first) or samples < _SAMPLES_PER_PARAMETER * len(first.theta):
-        return first
-    try:
-        return _second_stage(first)
-    except Infeasible:  # the first estimate lies at the edge of what is feasible
-        return first
+    if first.data is not data:
+        with suppress(Infeasible):
+            if second := _shortcut(first, data):
+                return second
+        first = replace(first, data=data, starts=None, stages=()).refined(Criterion.OL_WQPEM)
+    if has_two_stages(first) and data.observed >= _SAMPLES_PER_PARAMETER * len(first.theta):
+        with suppress(Infeasible):  # the first estimate may lie at the edge of what is feasible
+            return _second_stage(first)
+    return first
+
+
+def on_part(estimate: Estimate) -> Estimate:
+    """The estimate with only that part of its data on which a dear first stage runs."""
+    samples = max(estimate.data.observed // 8, _PART)
+    return replace(estimate, data=shortened(estimate.data, samples, estimate.initial), starts=None)
 
 
 def has_two_stages(estimate: Estimate) -> bool:
@@ -68,8 +85,13 @@ def has_two_stages(estimate: Estimate) -> bool:
     return roles.has_process_noise(model) and not roles.noise_only(model).all()
 
 
-def split(estimate: Estimate, both: Scores, mean: Scores, size: int | None = None) -> Split:
-    """Compare the scores of OL-WQPEM (`both`) and OE-WQPEM. `size` fixes how many directions."""
+def split(
+    estimate: Estimate, both: Scores, mean: Scores, size: int | None = None, least: float = 1.0
+) -> Split:
+    """Compare the scores of OL-WQPEM (`both`) and OE-WQPEM.
+
+    `size` fixes the number of directions, and `least` scales what counts as informative.
+    """
     parameters, theta = estimate.model.parameters, estimate.theta
     samples = sum(map(len, estimate.data))
     inside = selection((theta > parameters.lower) & (theta < parameters.upper))
@@ -84,7 +106,7 @@ def split(estimate: Estimate, both: Scores, mean: Scores, size: int | None = Non
     root = invert(errors)[0]
     unit = free @ (errors.T @ errors @ root)
     _, values, axes = np.linalg.svd(mean.R @ unit, full_matrices=False)
-    size = np.count_nonzero(values**2 > INFORMATIVE) if size is None else size
+    size = np.count_nonzero(values**2 > least * INFORMATIVE) if size is None else size
     basis, first = unit @ axes[:size].T, errors @ root @ axes[:size].T
     steps = -mean.terms @ basis / values[:size] ** 2 - first
     a, d = np.hsplit(long_run(np.hstack([first, steps]), samples), 2)
@@ -95,12 +117,12 @@ def split(estimate: Estimate, both: Scores, mean: Scores, size: int | None = Non
     return Split(basis, steps, np.clip(share + _DOUBT * doubt, 0.0, 1.0))
 
 
-def compared(estimate: Estimate, weight: ModelWeight) -> Split:
+def compared(estimate: Estimate, weight: ModelWeight, least: float = 1.0) -> Split:
     """`split` at the estimate's values, from one pass for each of the two criteria."""
     theta, block = estimate.theta, block_length(sum(map(len, estimate.data)))
     both = Scores.of(estimate.objective(Criterion.OL_WQPEM), theta, block)
     mean = Scores.of(estimate.objective(Criterion.OE_WQPEM, weight), theta, block)
-    return split(estimate, both, mean)
+    return split(estimate, both, mean, least=least)
 
 
 def _output_by_output(estimate: Estimate, model: LinearModel) -> Estimate:
@@ -127,17 +149,49 @@ def _output_by_output(estimate: Estimate, model: LinearModel) -> Estimate:
     return joint.refined(Criterion.OL_WQPEM, selection(roles.variances(model)), role="noise")
 
 
+def _first_stage(start: Estimate) -> Estimate:
+    model, samples = start.model, start.data.observed
+    if isinstance(model, Chain) and samples >= 4 * _PART and start.options.tolerance is None:
+        form, part = model.frozen(start.theta, start.data, start.initial).form, on_part(start)
+        dear = form is not None and (form.band > 0 or len(form.shares) > FEW_STATES + 1)
+        if dear and 2 * part.data.observed < samples:
+            return part.refined(Criterion.OL_WQPEM, tolerance=ROUGH)
+    return start.refined(Criterion.OL_WQPEM)
+
+
+def _shortcut(part: Estimate, data: Data) -> Estimate | None:
+    """The finished estimate, if OL-WQPEM on a part leaves no doubt that Σ is wrong."""
+    if not part.main.solution.converged:
+        return None
+    basis, steps, share = compared(part, _weight(part), part.data.observed / data.observed)
+    if not (basis.size and hotelling(steps, sum(map(len, part.data)))[2] < LEVEL**2):
+        return None
+    first = replace(part, data=data, starts=None, stages=(part.main._replace(partial=True),))
+    return _combined(first, _weight(first), basis, np.ones_like(share))
+
+
 def _second_stage(first: Estimate) -> Estimate:
-    samples, weight = sum(map(len, first.data)), first.weight()
+    weight = _weight(first)
     basis, steps, share = compared(first, weight)
     if not basis.size:
         return first
-    tolerance = first.options.tolerance or ROUGH**2
+    if hotelling(steps, sum(map(len, first.data)))[2] < LEVEL:
+        share = np.ones_like(share)
+    return _combined(first, weight, basis, share) or first
+
+
+def _weight(estimate: Estimate) -> ModelWeight:
+    """Σ⁻¹ no finer than a search needs it: an error in a weight biases nothing."""
+    model = estimate.model.frozen(estimate.theta, estimate.data, estimate.initial)
+    return ModelWeight(model, estimate.initial, estimate.starts)
+
+
+def _combined(first: Estimate, weight: ModelWeight, basis: Array, share: Array) -> Estimate | None:
+    """Go that `share` of the way to OE-WQPEM along each column; None if it has no minimum."""
+    tolerance = first.options.tolerance or ROUGH ** (1.5 if first.data.observed > _PART else 2)
     second = first.refined(Criterion.OE_WQPEM, basis, weight, tolerance=tolerance)
     if not second.main.solution.converged:
-        return first
-    if hotelling(steps, samples)[2] < LEVEL:
-        share = np.ones_like(share)
+        return None
     scale = column_scale(basis.T)
     step = np.linalg.lstsq(basis / scale[:, None], (second.theta - first.theta) / scale, None)[0]
     parameters, judge = first.model.parameters, first.objective(Criterion.OL_WQPEM)

@@ -57,6 +57,8 @@ class Stage(NamedTuple):
     role: str = "main"
     #: For the second stage of "auto": how much of the step along each column of `basis` was kept.
     share: Array | None = None
+    #: For the first stage of "auto": whether it ran on `auto.on_part` of the data.
+    partial: bool = False
     #: The parameters that were zero in this run, and got their values in a later one.
     zeroed: tuple[int, ...] = ()
 

@@ -46,12 +46,12 @@ def oe_wqpem(estimate: Estimate) -> Estimate:
 
 def ol_qpem(estimate: Estimate) -> Estimate:
     """Minimise ‖e‖², then fit the scale of Σ, on which e does not depend."""
-    return _fit_innovations(estimate, _ol_qpem)
+    return fit_innovations(estimate, _ol_qpem)
 
 
 def ol_wqpem(estimate: Estimate) -> Estimate:
     """Minimise eᵀ Λ⁻¹ e + log det Λ."""
-    return _fit_innovations(estimate, lambda start: start.refined(Criterion.OL_WQPEM))
+    return fit_innovations(estimate, lambda start: start.refined(Criterion.OL_WQPEM))
 
 
 def fit_mean(
@@ -207,7 +207,7 @@ def _noise_free(estimate: Estimate) -> Estimate | None:
     return _set_variances(quiet, roles.variances(model) & ~process & diagonal)
 
 
-def _fit_innovations(estimate: Estimate, finish: Callable[[Estimate], Estimate]) -> Estimate:
+def fit_innovations(estimate: Estimate, finish: Callable[[Estimate], Estimate]) -> Estimate:
     """`finish` from the start values if they include the noise, and else from a fit of the mean."""
     given = not np.isnan(estimate.theta).any()
     linear = isinstance(estimate.model, Chain) and not (

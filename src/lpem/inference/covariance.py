@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -37,7 +38,10 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
         found.R[:, list(zeroed)] = 0.0  # the stage did not feel their errors
         return found
 
-    terms, blind = _influence(estimate, scores, sum(-(-len(e) // block) for e in data))
+    if estimate.stages and estimate.stages[0].partial:
+        terms, blind = _after_a_part(estimate, scores, block)
+    else:
+        terms, blind = _influence(estimate, scores, sum(-(-len(e) // block) for e in data))
     factor = long_run(terms, samples)
     # Fitting takes one degree of freedom from the residuals for each parameter and start state.
     spent = len(theta) - len(blind) + sum(map(len, estimate.starts or ()))
@@ -70,6 +74,25 @@ def _influence(estimate: Estimate, scores: Callable[..., Scores], blocks: int) -
     # No stage searches a noise that the data turned out not to have; only its variance is known.
     idle = ~searched & (theta > parameters.lower) & (theta < parameters.upper)
     return influence._replace(blind=np.vstack([influence.blind, np.eye(len(theta))[idle]]))
+
+
+def _after_a_part(
+    estimate: Estimate, scores: Callable[[Criterion, Any], Scores], block: int
+) -> Influence:
+    """For "auto" with its first stage on a part of the data.
+
+    The stages count as independent: they share few samples, and the second replaces the first
+    in every direction that both tell.
+    """
+    part, theta, second = auto.on_part(estimate), estimate.theta, estimate.stages[-1]
+    both = Scores.of(part.objective(Criterion.OL_WQPEM), theta, block)
+    first = _influence(
+        replace(estimate, stages=estimate.stages[:1]), lambda *_: both, len(both.terms)
+    )
+    R, terms = scores(second.criterion, second.weight)
+    basis = auto.split(part, both, Scores(R, both.terms), second.basis.shape[1]).basis
+    padded = first._replace(terms=np.vstack([first.terms, np.zeros_like(terms)]))
+    return padded.after(R, np.vstack([np.zeros_like(both.terms), terms]), basis)
 
 
 def _rescaled(stage: Stage, estimate: Estimate) -> Array:

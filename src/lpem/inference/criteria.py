@@ -52,7 +52,8 @@ def _innovations_value(estimate: Estimate) -> float | None:
         return None
     for stage in estimate.stages if estimate.options.penalty is None else ():
         if stage.criterion is Criterion.OL_WQPEM and stage.role == "main" and not stage.zeroed:
-            return stage.solution.at.value
+            whole = estimate.refined(stage.criterion).main if stage.partial else stage
+            return whole.solution.at.value
     objective = estimate.objective(Criterion.OL_WQPEM)
     try:
         return objective.value(estimate.theta) - objective.extras(estimate.theta)
