@@ -25,7 +25,7 @@ MAX_BAND = 256
 _AUTOMATIC_BAND = 32
 #: The variance that simulation may add to an estimate, as a share of what the data leave:
 #: through μ alone, and through μ and Σ.
-_MEAN_SHARE, _SHARE = 4e-4, 3e-3
+_MEAN_SHARE, _SHARE = 2e-4, 2e-3
 #: The share of the prediction error's variance that a shorter band may give up.
 _BAND_LOSS = 5e-4
 _WINDOWS = 64
@@ -118,10 +118,10 @@ class SimulatedModel(GeneralModel):
         if (
             old is not None
             and mean_size <= 2.1 * old.mean_size
-            and needed <= 2.1 * old.size
+            and needed <= old.size
             and (old.grid is None or grid.resembles(old.grid))
             and warm_up <= (old.warm_up or 0)
-            and pilot.loss(old.lags or 0) <= pilot.loss(lags) + 6 * _BAND_LOSS
+            and pilot.loss(old.lags or 0) <= pilot.loss(lags) + 2 * _BAND_LOSS
         ):
             return self
         streams = {_fingerprint(experiment): i for i, experiment in enumerate(data)}
@@ -144,7 +144,7 @@ class SimulatedModel(GeneralModel):
     ) -> Self:
         if point.states:
             planned = self._copy(plan=plan).at(point.theta, initial)
-            plan = replace(plan, memory=2 * planned.reach(longest, point.equilibrium(longest)))
+            plan = replace(plan, memory=planned.reach(longest, point.equilibrium(longest)))
         return self._copy(plan=plan)
 
 
@@ -306,8 +306,9 @@ class Pilot:
         return float(self.losses[min(lags, len(self.losses) - 1)])
 
     def lags(self) -> int:
-        """The fewest lags that predict about as well as any number."""
-        return int(np.argmax(self.losses <= self.losses.min() + _BAND_LOSS))
+        """The fewest lags that predict about as well as any number, and two that noise may hide."""
+        fewest = int(np.argmax(self.losses <= self.losses.min() + _BAND_LOSS))
+        return min(fewest + 2 * (fewest > 0), len(self.losses) - 1)
 
     def shares(self, lags: int) -> tuple[float, float]:
         """The variance that one run adds to the whitened errors: through μ, and in all."""

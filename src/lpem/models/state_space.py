@@ -245,7 +245,7 @@ class StateSpacePoint(SimulatedPoint):
             return np.empty((0, 0))
         rest, noise = self._rest(experiment)[:, None], lattice(31, 0)
         x, reach = np.repeat(rest, 31, axis=1), np.zeros(self.states)
-        marks = np.unique(np.linspace(0, min(len(experiment), 4096), 33).astype(int))
+        marks = np.unique(np.linspace(0, min(len(experiment), 512), 17).astype(int))
         for first, last in pairwise(marks):
             tally = Tally((last - first) * self.model.ny, 31, 0)
             self.run(self.system, experiment.u, x, noise, first, last, tally)
@@ -394,6 +394,8 @@ def _entry(value: Any, name: str) -> Coefficient:
 
 def _root(covariance: Array, name: str) -> Array:
     """Cholesky's factor of a matrix that may be singular; unlike eigenvectors, it is smooth."""
+    if np.count_nonzero(covariance) == np.count_nonzero(covariance.diagonal() > 0):
+        return np.sqrt(covariance)
     rest, factor = covariance.copy(), np.zeros_like(covariance)
     scale = np.sqrt(np.abs(covariance.diagonal()))
     for j in range(len(rest)):
