@@ -192,7 +192,8 @@ def _combined(first: Estimate, weight: ModelWeight, basis: Array, share: Array) 
     second = first.refined(Criterion.OE_WQPEM, basis, weight, tolerance=tolerance)
     if not second.main.solution.converged:
         return None
-    scale = column_scale(basis.T)
+    # A pinned parameter's row of the basis is rounding, and must not be blown up to count.
+    scale = column_scale(basis.T) + 1e-8 * np.abs(first.theta)
     step = np.linalg.lstsq(basis / scale[:, None], (second.theta - first.theta) / scale, None)[0]
     parameters, judge = first.model.parameters, first.objective(Criterion.OL_WQPEM)
     theta = np.clip(first.theta + basis @ (share * step), parameters.lower, parameters.upper)
