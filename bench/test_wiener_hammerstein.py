@@ -65,6 +65,7 @@ def test_lpem(benchmark, record, start, given):
 
 
 @REAL
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_jax_sysid_from_a_random_start(benchmark, record):
     """Its plain fit, which ignores w: two third-order state-space filters around a tanh."""
     models = pytest.importorskip("jax_sysid.models")
@@ -103,12 +104,23 @@ def test_jax_sysid_from_a_random_start(benchmark, record):
 
 @pytest.mark.benchmark(group="Wiener-Hammerstein, growth with N")
 @pytest.mark.parametrize("copies", [1, 10], ids=["81,920 samples", "819,200 samples"])
-def test_time_grows_linearly(benchmark, record, start, copies):
+def test_time_on_the_repeated_record(benchmark, record, start, copies):
     """Each experiment is repeated end to end, so that the problem stays the same."""
     us, ys = ([np.tile(one, copies) for one in signal] for signal in record)
     result = measure(benchmark, oe_qpem, start, us, ys)
     benchmark.extra_info["iterations"] = result.iterations
     assert np.sqrt(result.cost) <= TARGET
+
+
+@pytest.mark.benchmark(group="Wiener-Hammerstein, growth with N, simulated")
+@pytest.mark.parametrize("samples", [81_920, 819_200])
+def test_time_on_simulated_records(benchmark, record, start, samples):
+    """Fresh noise and inputs through the model of the real record."""
+    truth = oe_qpem(start, *record).model
+    us = list(np.std(record.u) * np.random.default_rng(0).normal(size=(10, samples // 10)))
+    result = measure(benchmark, oe_qpem, start, us, truth.simulate(us, rng=0, initial="periodic"))
+    benchmark.extra_info["iterations"] = result.iterations
+    assert result.converged
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
