@@ -1,7 +1,7 @@
 """The paper's Figure 1: the mean squared error of each estimator on its first example.
 
     python bench/figure1.py                  # five estimators, 1000 records for each length
-    python bench/figure1.py --ml             # also one-step ML, and CPF-SAEM on 100 of the records
+    python bench/figure1.py --ml             # also one-step ML, and CPF-SAEM on 30 of the records
 
 The system is x[t+1] = θ x[t] + u[t] + w[t], y[t] = x[t]² + v[t], with θ = 0.7, white u and w of
 variance 1, and v of variance 0.1. Every fit starts from θ = 0.5 and searches (0.2, 0.95).
@@ -71,11 +71,25 @@ def mean(values):
     return values.mean(), values.std(ddof=1) / np.sqrt(len(values))
 
 
+def level(found, name):
+    """An estimator's mean squared error, with its standard error.
+
+    CPF-SAEM runs on few records. It gets one-step ML's error on all of them, plus the mean
+    difference of the two on the records that they share, which is far less noisy than its own mean.
+    """
+    errors = found[name][0]
+    if name != "CPF-SAEM":
+        return mean(errors)
+    one_step = found["one-step ML"][0]
+    (base, spread), (gap, noise) = mean(one_step), mean(errors - one_step[: len(errors)])
+    return base + gap, np.hypot(spread, noise)
+
+
 def report(samples, found):
     """Print the rows for one length, and say whether they agree with the reference."""
     references, agree = dict(zip(ESTIMATORS, REFERENCE.get(samples, []), strict=False)), True
     for name, (errors, seconds, failures) in found.items():
-        mse, error = mean(errors)
+        mse, error = level(found, name)
         row = (
             f"{samples:>5}  {name:<12}{len(errors):>8}{mse:>10.2e} ±{error / mse:>4.0%}"
             f"{1e3 * seconds:>10.1f}{failures:>13}"
@@ -110,11 +124,11 @@ def plot(studies, path):
     ax, lengths = figure.add_subplot(xscale="log", yscale="log"), list(studies)
     styles = ["o-", "^-", "v-", "s-", "x:", "D-", "*--"]
     for (name, (errors, _, _)), style in zip(studies[lengths[0]].items(), styles, strict=False):
-        mse, error = np.transpose([mean(found[name][0]) for found in studies.values()])
+        mse, error = np.transpose([level(found, name) for found in studies.values()])
         label = "OE-WQPEM, true weight" if name == "true weight" else name
-        ax.errorbar(
-            lengths, mse, error, fmt=style, lw=1.2, ms=5, label=f"{label} ({len(errors)} records)"
-        )
+        paired = ", paired with one-step ML" if name == "CPF-SAEM" else ""
+        label += f" ({len(errors)} records{paired})"
+        ax.errorbar(lengths, mse, error, fmt=style, lw=1.2, ms=5, label=label)
     ax.set_xticks(lengths, map(str, lengths))
     ax.set_xticks([], minor=True)
     ax.set(xlabel="samples N", ylabel="mean squared error of θ, ± one standard error")
@@ -130,7 +144,7 @@ def main():
     parser.add_argument("--lengths", type=int, nargs="+", default=[100, 200, 500, 1000, 2000])
     parser.add_argument("--records", type=int, default=1000)
     parser.add_argument("--ml", action="store_true", help="add the two likelihood methods")
-    parser.add_argument("--saem-records", type=int, default=100, help="0 leaves CPF-SAEM out")
+    parser.add_argument("--saem-records", type=int, default=30, help="0 leaves CPF-SAEM out")
     parser.add_argument("--plot", type=Path, default=Path("figure1.png"))
     options = parser.parse_args()
     if options.records < 2:

@@ -17,22 +17,23 @@ PARTICLES = 20
 
 @pytest.mark.benchmark(group="one conditional pass, 20 particles")
 def test_pass_lpem(benchmark):
-    """With ancestor sampling, which the peer's pass lacks, and with its random draws."""
+    """With ancestor sampling, and with its random draws."""
     rng = np.random.default_rng(0)
     system = TRUTH.hidden("zero")._system(TRUTH.theta()[:, None], as_data(U, Y).experiments[0])
     table = np.linspace(-20, 20, 8192) ** 2
     fixed = system.hidden, system.output, system.m.ravel(), system.r.ravel(), table, -20, 20
 
     def one_pass(reference):
-        normals = rng.standard_normal((len(Y), PARTICLES))
-        return conditional_chain(*fixed, reference, normals, int(rng.integers(2**63)))
+        return conditional_chain(*fixed, reference, PARTICLES, int(rng.integers(2**63)))
 
     path = benchmark(one_pass, one_pass(None))
     assert np.corrcoef(path**2, Y)[0, 1] > 0.8
 
 
 @pytest.mark.benchmark(group="one conditional pass, 20 particles")
-def test_pass_particles(benchmark):
+@pytest.mark.parametrize("backward", [True, False], ids=["backward sampling", "plain"])
+def test_pass_particles(benchmark, backward):
+    """Backward sampling is the peer's equivalent of ancestor sampling; a plain pass has neither."""
     particles = pytest.importorskip("particles")
     from particles import distributions, mcmc, state_space_models
 
@@ -53,10 +54,11 @@ def test_pass_particles(benchmark):
     def one_pass(reference):
         conditional = mcmc.CSMC(fk=model, N=PARTICLES, xstar=reference)
         conditional.run()
-        return conditional.hist.extract_one_trajectory()
+        history = conditional.hist
+        return history.backward_sampling_ON2(1) if backward else history.extract_one_trajectory()
 
     reference = one_pass(first.hist.extract_one_trajectory())  # also compiles its resampler
-    path = np.array(benchmark(one_pass, reference))
+    path = np.ravel(benchmark(one_pass, reference))
     assert np.corrcoef(path**2, Y)[0, 1] > 0.8
 
 

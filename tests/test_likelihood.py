@@ -227,6 +227,17 @@ def test_conditional_draws_follow_the_posterior():
     np.testing.assert_allclose(np.cov(np.transpose(paths)), W - gain @ W[seen], atol=0.1)
 
 
+def test_unobserved_draws_are_standard_normal_into_the_tails():
+    model = Wiener(TF([1]), IDENTITY, w=Noise(1.0), v=Noise(1.0), offset=0)
+    experiment = as_data(np.zeros(10**6), np.full(10**6, np.nan)).experiments[0]
+    x = model.hidden("zero").draw(np.empty((0, 1)), experiment, None, 2, np.random.default_rng(0))[
+        0
+    ]
+    edges = np.array([-np.inf, *np.linspace(-4, 4, 81), np.inf])
+    expected = len(x) * np.diff(stats.norm.cdf(edges))
+    assert stats.chisquare(np.histogram(x, edges)[0], expected).pvalue > 1e-3
+
+
 def test_degenerate_particles_are_reported():
     # Each y says almost nothing of the newest x, and later ones say nearly everything.
     G2 = TF([0.1, 1], [1, -0.7])

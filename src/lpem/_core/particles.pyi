@@ -40,7 +40,7 @@ def conditional_chain(
     low: float,
     high: float,
     reference: Array | None,
-    normals: Array,
+    count: int,
     seed: int,
 ) -> Array: ...
 def conditional_states(

@@ -19,15 +19,6 @@ cdef inline int interruptible(index t, index period) except -1 nogil:
     return 0
 
 
-cdef inline double uniform(uint64_t* state) noexcept nogil:
-    # SplitMix64
-    state[0] += 0x9E3779B97F4A7C15ULL
-    cdef uint64_t z = state[0]
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL
-    return <int64_t>((z ^ (z >> 31)) >> 11) * 1.1102230246251565e-16  # 2⁻⁵³
-
-
 cdef union Bits:
     double real
     uint64_t integer
@@ -46,6 +37,7 @@ cdef inline double fast_exp(double x) noexcept nogil:
     )
 
 
+include "particles_random.pxi"
 include "particles_bank.pxi"
 include "particles_marginal.pxi"
 include "particles_conditional.pxi"

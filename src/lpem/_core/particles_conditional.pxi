@@ -16,15 +16,26 @@ cdef inline void cumulate(const double* log_weights, double* sums, index count) 
         sums[i] = total
 
 
-cdef inline int draw(const double* sums, index count, uint64_t* seed) noexcept nogil:
-    """An index in proportion to the weights whose running sums these are."""
-    cdef double target = uniform(seed) * sums[count - 1]
-    cdef index half, found = 0
-    while count > 1:  # bisection without branches
+cdef inline void draw_many(const double* sums, index count, uint64_t* seed, int* drawn,
+                           index draws, double* targets) noexcept nogil:
+    """Indices in proportion to the weights whose running sums these are."""
+    # The bisections advance in step, so that none waits for its own last comparison.
+    cdef index i, half
+    cdef double total = sums[count - 1]
+    for i in range(draws):
+        targets[i], drawn[i] = uniform(seed) * total, 0
+    while count > 1:
         half = count >> 1
-        found += half & -<index>(sums[found + half - 1] <= target)
+        for i in range(draws):
+            drawn[i] += half & -<int>(sums[drawn[i] + half - 1] <= targets[i])
         count -= half
-    return <int>found
+
+
+cdef inline int draw(const double* sums, index count, uint64_t* seed) noexcept nogil:
+    cdef int drawn
+    cdef double target
+    draw_many(sums, count, seed, &drawn, 1, &target)
+    return drawn
 
 
 cdef class Swarm:
@@ -129,13 +140,13 @@ cdef inline double look_up(const Table* table, double x) noexcept nogil:
 
 def conditional_chain(Bank hidden, Bank output, const double[::1] m, const double[::1] r,
                       const double[::1] f, double low, double high, const double[::1] reference,
-                      const double[:, ::1] normals, uint64_t seed):
+                      index count, uint64_t seed):
     """Draw x (N,) given r and the last draw, `reference`, for the model of `MarginalFilter`.
 
-    `f` holds equally spaced values from `low` to `high`. `normals` is (N, particles).
+    `f` holds equally spaced values from `low` to `high`. There are `count` particles.
     With no reference, the pass is an ordinary particle filter.
     """
-    cdef index N = m.shape[0], count = normals.shape[1], t, i
+    cdef index N = m.shape[0], t, i
     cdef bint conditional = reference is not None
     cdef index free = count - conditional
     cdef Table table = Table(&f[0], low, (f.shape[0] - 1) / (high - low), f.shape[0] - 2)
@@ -157,14 +168,13 @@ def conditional_chain(Bank hidden, Bank output, const double[::1] m, const doubl
     cdef double* row
     cdef int* parents
     cdef int chosen
-    cdef double deviation, present, half_precision, direct = output.direct[0]
+    cdef double level, deviation, present, half_precision, direct = output.direct[0]
     with nogil:
         for t in range(N):
             interruptible(t, 4096)
             parents, row = &ancestors[t, 0], &x[t, 0]
             cumulate(log_weights, sums, count)
-            for i in range(free):
-                parents[i] = draw(sums, count, &seed)
+            draw_many(sums, count, &seed, parents, free, ey)
             if conditional:
                 xs.add_future(t, log_weights)
                 ys.add_future(t, log_weights)
@@ -172,17 +182,18 @@ def conditional_chain(Bank hidden, Bank output, const double[::1] m, const doubl
                 parents[free] = draw(sums, count, &seed)
             present = hidden.weight[t, 0] > 0
             deviation = 1 / sqrt(hidden.weight[t, 0]) if present else 0
-            mean = &xs.means[t & 1, 0, 0]
+            mean, level = &xs.means[t & 1, 0, 0], m[t]
             for i in range(free):
-                ex[i] = deviation * normals[t, i]
-                row[i] = m[t] + mean[parents[i]] + ex[i]
+                ex[i] = deviation * normal(&seed)
+                row[i] = level + mean[parents[i]] + ex[i]
             if conditional:
                 row[free] = reference[t]
                 ex[free] = given[0, t] - mean[parents[free]]
             mean, half_precision = &ys.means[t & 1, 0, 0], output.weight[t, 0] / 2
+            level = r[t]
             for i in range(count):
                 z[i] = present * look_up(&table, row[i])
-                ey[i] = r[t] - mean[parents[i]] - direct * z[i]
+                ey[i] = level - mean[parents[i]] - direct * z[i]
                 log_weights[i] = -half_precision * ey[i] * ey[i]
             xs.advance(t, parents, z, ex)
             ys.advance(t, parents, z, ey)

@@ -164,7 +164,7 @@ class HiddenChain(Hidden):
             self._table = key, self._curves(np.linspace(low, high, _TABLE), system.c[:, :1])[:, 0]
         x = conditional_chain(
             system.hidden, system.output, m, r, self._table[1], low, high, reference,
-            rng.standard_normal((len(m), particles)), int(rng.integers(2**63)),
+            particles, int(rng.integers(2**63)),
         )  # fmt: skip
         z = self._curves(x, system.c)
         z[: system.quiet] = 0
