@@ -86,6 +86,12 @@ def test_what_is_ambiguous_is_refused_with_its_line(write, text, message):
         lpem.read(write(text), "u", "y")
 
 
+def test_names_and_titles_with_spaces_between_spaces(write):
+    path = write("Pump speed  Tank level\n1 2\n3 4\n")
+    assert lpem.read(path, "pump speed", "tank level").y.tolist() == [2, 4]
+    assert lpem.read(write("Test 3 at 20 C\n1 2\n3 4\n"), 0, 1).y.tolist() == [2, 4]
+
+
 def test_options_settle_what_is_ambiguous(write):
     path = write("u\ty\n1,234\t2\n987\t3\n")
     assert lpem.read(path, "u", decimal=".").u.tolist() == [1234, 987]

@@ -38,6 +38,8 @@ def read_text(path: Path, hints: Hints) -> Table:
             _check_line(path, line, len(head))
         delimiter = hints.delimiter or _delimiter(path, head, hints)
         rows = [_split(line, delimiter) for line in head]
+        if delimiter == _SPACES:
+            _regroup_heading(head, rows, hints)
         layout = find_layout(path, rows, hints, "," if delimiter == ";" else ".")
 
         file.seek(0)
@@ -46,6 +48,7 @@ def read_text(path: Path, hints: Hints) -> Table:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # `Table.numbers` copes
+                warnings.simplefilter("error", pd.errors.ParserWarning)  # cells would be lost
                 frame = pd.read_csv(
                     file,
                     sep=r"\s+" if delimiter == _SPACES else delimiter,
@@ -55,7 +58,7 @@ def read_text(path: Path, hints: Hints) -> Table:
                     skip_blank_lines=False,
                     skipinitialspace=any(delimiter + " " in line for line in head),  # slow
                 )
-        except pd.errors.ParserError as error:
+        except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
             raise ValueError(_parser_message(path, str(error), layout)) from None
 
     @cache
@@ -91,6 +94,21 @@ def _split(line: str, delimiter: str) -> Row:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:  # one cell of over 128 kB
         return [line]
+
+
+def _regroup_heading(head: Sequence[str], rows: list[Row], hints: Hints) -> None:
+    """Between spaces, a line of too many words is names set wider apart, or else a title."""
+    samples = [row for row in rows if row and kind(row[0]) in (Kind.NUMBER, Kind.STAMP)]
+    if not samples:
+        return
+    width = max(map(len, samples))
+    for index, row in enumerate(rows[: rows.index(samples[0])]):
+        if len(row) > width:
+            names = re.split(r"\s{2,}|\t", head[index].strip("#% \t"))
+            if len(names) == width:
+                rows[index] = names
+            elif not hints.names:
+                rows[index] = []
 
 
 def _delimiter(path: Path, head: Sequence[str], hints: Hints) -> str:
