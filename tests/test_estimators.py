@@ -90,6 +90,15 @@ def test_noise_outside_the_criterion_is_estimated_and_marked(method):
     assert ("var *" in result.summary()) == bool(marked)
 
 
+def test_ol_qpem_leaves_the_covariance_of_several_outputs_to_the_end():
+    u, *noise = np.random.default_rng(7).normal(size=(3, 2000))
+    e = np.column_stack(noise) @ [[0.1, 50], [0, 100]]
+    y = lfilter([1], [1, -0.6], e + np.append(0, u[:-1])[:, None], axis=0)
+    result = lpem.fit(lpem.arx(1, 1), u, y, method="ol-qpem")
+    assert result.converged
+    np.testing.assert_allclose(result.model.v.covariance, np.cov(e.T), rtol=0.02)
+
+
 def test_the_colour_of_process_noise_is_fitted_after_the_mean():
     u = np.random.default_rng(2).normal(size=4000)
     G, f = TF([1], [1, -0.3]), Polynomial([0, 1, 0.5])

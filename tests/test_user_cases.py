@@ -182,6 +182,7 @@ def _with(x, index, value):
         (lambda u, y: (u, 0 * y + 3), "y is constant"),
         (lambda u, y: (u, np.nan * y), "no observed sample"),
         (lambda u, y: (u, None), "y is None"),
+        (lambda u, y: (u, 1e200 * y), "y has values of size .* change its unit"),
     ],
 )
 def test_bad_data_get_an_error_that_names_the_cause(case, spoiled, message):

@@ -28,6 +28,9 @@ def refuse_unknown(options: Mapping[str, Any], function: Callable[..., Any]) -> 
             raise TypeError(f"unknown option {name!r}; choose from {', '.join(known)}")
 
 
+_LARGEST = 1e40
+
+
 def check_model(model: Any) -> Model:
     """Return `model` if it is one."""
     if not isinstance(model, Model):
@@ -50,6 +53,15 @@ def check_informative(model: Model, data: Data, initial: str) -> None:
                 f"{_channel('y', channel, data.ny)} is constant or missing throughout, so there is "
                 "nothing to fit; is the sensor stuck or saturated?"
             )
+    for name in "uy":
+        signal = getattr(data.experiments[0], name)
+        for size in np.fmax.reduce(np.abs(signal[:: len(signal) // 32 | 1])).tolist():
+            tiny = 0 < size < 1 / _LARGEST and np.nanmax(np.abs(signal)) < 1 / _LARGEST
+            if tiny or size > _LARGEST:
+                raise ValueError(
+                    f"{name} has values of size {size:.2g}, whose powers leave the range of a "
+                    f"float; change its unit so that they lie between {1 / _LARGEST} and {_LARGEST}"
+                )
     if not isinstance(model, Chain) or not data.nu:
         return
     links, longest = model.links, max(map(len, data))

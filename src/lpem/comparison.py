@@ -56,17 +56,13 @@ def compare(
     skip = check_count(skip, "skip")
     if estimate_on is not None:
         estimate_on = check_count(estimate_on, "estimate_on")
+    model = model if process_noise else _quiet(model)
     if steps is not None:
-        if not process_noise or estimate_on is not None:
-            raise ValueError(
-                "steps asks for the predictor, which uses all earlier outputs and the noise model, "
-                "so it cannot go with estimate_on or process_noise=False"
-            )
         kind, predicted = f"{steps}-step predictor", model.predict(u, y, steps, initial=initial)
         outputs = [one.reshape(len(one), -1) for one in (predicted if data.listed else [predicted])]
     else:
         kind = "mean" if process_noise else "noise-free simulation"
-        outputs = _means(model if process_noise else _quiet(model), data, initial, estimate_on)
+        outputs = _means(model, data, initial, estimate_on)
     return scored(data, outputs, kind, skip)
 
 

@@ -234,7 +234,8 @@ class Result:
         process_noise : bool
             False for a record taken without process noise: compare with the noise-free simulation.
         estimate_on : int, optional
-            Only this many outputs may set an unknown start state. By default all may.
+            Only this many outputs may set an unknown start state. By default all may. The
+            predictor of `steps` uses every output that is old enough, whatever this says.
         skip : int
             Samples at the start of each experiment that are not scored.
         initial : {"estimate", "periodic", "zero"}, optional

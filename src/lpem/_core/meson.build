@@ -1,6 +1,7 @@
 modules = [
   'cpu',
   'poles',
+  'search',
   'particles',
   'callback',
   'ensemble',

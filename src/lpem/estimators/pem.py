@@ -250,6 +250,9 @@ def _ol_qpem(estimate: Estimate) -> Estimate:
 def scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:
     """The ways to scale noise parameters without changing e, and one parameter to hold for each."""
     theta, model = estimate.theta, estimate.model
+    held = roles.variances(model) & roles.noise_only(model)
+    if not roles.has_process_noise(model):  # then only the first few e know of v's covariance
+        return selection(held), held
     held = roles.used_by(model, ())
     rays = (
         selection((roles.variances(model) | roles.noise_only(model)) & (theta != 0)).T * theta

@@ -15,6 +15,7 @@ import numpy as np
 from scipy.linalg.lapack import dgeqrf
 from scipy.optimize import leastsq, nnls
 
+from lpem._core.search import margin, survey
 from lpem.estimators import methods
 from lpem.models.point import Infeasible
 from lpem.signals import Array, check_choice
@@ -158,41 +159,33 @@ class Search:
         self.theta, self.at = theta, at
         self.values.append(at.value)
         self.unit = 1.0 if self.likelihood else max(at.value / self.samples, 1e-300)
-        norms = np.sqrt(np.add.reduce(at.R * at.R))
-        #: How far the residuals move if θ is doubled, and if it is rounded.
-        self.reach = math.hypot(*(norms * theta).tolist())
+        # `reach` is how far the residuals move if θ is doubled, and `rounding` if it is rounded.
+        factor, self.scale, gain, pivot, self.reach = survey(at.z, at.R, theta, _RIDGE)
         self.rounding = _ROUNDING * (self.reach + self.signal)
-        self.scale = norms + (norms == 0)
-        self.expected, self.held, pivot = self._decrease(_RIDGE)
         if pivot < 1e3 * _RIDGE:
             # What z has along a null direction is an accident of rounding.
             U, s, _ = np.linalg.svd(at.R / self.scale, full_matrices=False)
             U = U[:, s > _RIDGE]
             self.at = Linearisation(at.value, U @ (at.z @ U), at.R)
-            self.expected, self.held, _ = self._decrease(_RIDGE)
+            factor, _, gain, _, _ = survey(self.at.z, at.R, theta, _RIDGE)
+        self.expected, self.held = self._bounded(factor, gain)
 
-    def _decrease(self, ridge: float) -> tuple[float, list[int], float]:
-        """A Gauss-Newton step's gain, the parameters that bounds hold, and the least pivot."""
-        rows, p = self.at.R.shape
-        system = np.zeros((rows + p + 1, p + 1))
-        system[:rows, :p], system[:rows, p] = self.at.R, self.at.z
-        system[rows:].reshape(-1)[: p * (p + 1) : p + 2] = ridge * self.scale
-        low, high = self.theta <= self.lower, self.theta >= self.upper
-        bound = low | high
-        inside = p - np.count_nonzero(bound)
-        if inside == p:
-            factor = dgeqrf(system)[0]
-            z, pivots = factor[:p, p], factor.diagonal()[:p] / self.scale
-            return float(z @ z), [], min(map(abs, pivots.tolist()), default=1.0)
+    def _bounded(self, factor: Array, gain: float) -> tuple[float, list[int]]:
+        """A Gauss-Newton step's `gain` once the bounds count, and the parameters they hold."""
+        if margin(self.theta, self.lower, self.upper) > 0:
+            return gain, []
         # With the others eliminated, steps off the bounds solve a non-negative least squares.
-        order = np.argsort(bound, kind="stable")
-        system[:, :p] = (system[:, :p] * (np.where(high, -1, 1) / self.scale))[:, order]
-        factor = np.triu(dgeqrf(system)[0][:p])
+        high = self.theta >= self.upper
+        bound = high | (self.theta <= self.lower)
+        p, order = len(bound), np.argsort(bound, kind="stable")
+        inside = p - np.count_nonzero(bound)
+        factor[:, :p] = (factor[:, :p] * np.where(high, -1, 1))[:, order]
+        factor = np.triu(dgeqrf(factor)[0])
         z, corner = factor[:, p], factor[inside:, inside:p]
-        size = math.hypot(*z.tolist()) or 1.0
+        size = math.sqrt(gain) or 1.0
         step = nnls(corner, -z[inside:] / size, maxiter=30 * p)[0]
-        gain = np.concatenate([z[:inside], size * corner @ step])
-        return float(gain @ gain), order[inside:][step == 0].tolist(), abs(factor.diagonal()).min()
+        gains = np.concatenate([z[:inside], size * corner @ step])
+        return float(gains @ gains), order[inside:][step == 0].tolist()
 
     def _accept_below(self, threshold: float) -> None:
         if self.expected <= threshold:
@@ -206,10 +199,11 @@ class Search:
             not self.crawls
             and self.iterations - self.walled >= _WINDOW
             and self.expected <= (10 + len(self.theta)) * self.unit + threshold
-            and (firm := self._decrease(_FLAT)[0]) <= threshold
         ):
-            across = self._measure(firm, threshold)
-            raise Stop(True, f"converged in a flat valley: across it, {across}")
+            factor, _, gain, _, _ = survey(self.at.z, self.at.R, self.theta, _FLAT)
+            if (firm := self._bounded(factor, gain)[0]) <= threshold:
+                across = self._measure(firm, threshold)
+                raise Stop(True, f"converged in a flat valley: across it, {across}")
 
     def _failure(self, reason: str) -> Stop:
         return Stop(False, f"{reason}: {self._measure(self.expected, self.tolerance * self.unit)}")
@@ -257,7 +251,7 @@ def levenberg_marquardt(search: Search, corrected: bool = False) -> None:
         try:
             # The origin is the start, so `factor` is the first trust radius.
             leastsq(
-                run.residuals, np.zeros(len(run.free)), Dfun=run.jacobian, full_output=True,
+                run.residuals, run.x.copy(), Dfun=run.jacobian, full_output=True,
                 ftol=1e-15, xtol=1e-12, maxfev=10**9, factor=radius,
             )  # fmt: skip
             return
@@ -288,12 +282,13 @@ class _Run:
     def __init__(self, search: Search, corrected: bool) -> None:
         self.corrected = corrected
         self.search, self.origin, self.held = search, search.theta, search.held
-        self.free = np.array([i for i in range(len(self.origin)) if i not in self.held])
+        p = len(self.origin)
+        self.free: Any = np.delete(np.arange(p), self.held) if self.held else slice(None)
         self.shift = 0.0
         if search.likelihood:
             self.shift = 4 * float(search.at.z @ search.at.z) + search.samples - search.at.value
         self.rows = len(search.at.z)
-        self.step = np.zeros(len(self.free))
+        self.step = np.zeros(p - len(self.held))
         self._keep(self.step)
 
     def residuals(self, x: Array) -> Array:
@@ -306,7 +301,7 @@ class _Run:
         theta = self.origin.copy()
         theta[self.free] += x
         self.step = x - self.x
-        crosses = np.count_nonzero((theta < search.lower) | (theta > search.upper))
+        crosses = margin(theta, search.lower, search.upper) < 0
         if crosses:
             theta = self._shortened(theta)
         base, before = search.theta, search.at
@@ -316,8 +311,8 @@ class _Run:
         if search.at is not before:
             if crosses or search.held != self.held:
                 raise _Restart
-            self.origin = search.theta.copy()
-            self.origin[self.free] -= x
+            if search.theta is not theta:  # a correction moved it
+                self.origin = self.origin + (search.theta - theta)
             self._keep(x)
             return self.f.copy()
         if not np.count_nonzero(np.abs(self.step) * search.scale[self.free] > search.rounding / 8):
@@ -325,9 +320,8 @@ class _Run:
         # A refused trial needs only its norm. One 100 times larger shrinks the radius tenfold.
         ceiling = 1e4 * (search.at.value + self.shift)
         f = np.zeros(len(self.f))
-        f[0] = math.sqrt(ceiling if at is None else min(at.value + self.shift, ceiling)) * (
-            1 + 1e-15
-        )
+        square = ceiling if at is None else min(at.value + self.shift, ceiling)
+        f[0] = math.sqrt(square) * (1 + 1e-15)
         return f
 
     def jacobian(self, x: Array) -> Array:
@@ -335,7 +329,7 @@ class _Run:
             raise _Restart
         n = len(x)
         J = np.zeros((len(self.f), n))
-        J[: self.rows] = self.search.at.R[:, self.free] if self.held else self.search.at.R
+        J[: self.rows] = self.search.at.R[:, self.free]
         J[-n:].reshape(-1)[:: n + 1] = _RIDGE * self.search.scale[self.free]
         return J
 
