@@ -136,7 +136,7 @@ class Regression:
         """fn at θ, flat; NaN where its arithmetic fails."""
         try:
             return self._shaped_like_y(self.curve.evaluate(self.x, theta))
-        except ArithmeticError:
+        except (ArithmeticError, ValueError):  # as `math` raises outside its domain
             return np.full(self.y.size, np.nan)
 
     def rows(self, theta: Array) -> Array:

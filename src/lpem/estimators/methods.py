@@ -97,6 +97,22 @@ def quasi_newton(search: Search) -> None:
     _repeat(search, run, lambda: np.arange(len(search.theta)))
 
 
+def secant_finish(search: Search) -> None:
+    """SciPy's BFGS from the Gauss-Newton matrix, which learns the curvature that this lacks.
+
+    Where J loses rank at the minimum, as for a noise zero on the unit circle, Gauss-Newton sees no
+    curvature in that direction, and Levenberg-Marquardt must shorten its steps in all of them.
+    """
+
+    def run(view: _View) -> None:
+        R = search.at.R[:, view.free] * view.size / math.sqrt(view.unit)
+        inverse = np.linalg.inv(2 * (R.T @ R + 1e-7 * np.eye(len(view.free))))
+        options = {"gtol": 0, "maxiter": _UNLIMITED, "hess_inv0": (inverse + inverse.T) / 2}
+        minimize(view.value, view.zero, jac=view.gradient, method="BFGS", options=options)
+
+    _repeat(search, run, lambda: _free(search))
+
+
 def newton(search: Search) -> None:
     """Newton-Raphson in SciPy's exact trust region, with the Hessian from gradient differences."""
 

@@ -97,6 +97,7 @@ class Search:
         self.walled = -_WINDOW  # the last iteration with an infeasible trial
         #: Set by a method that is slow in any narrow valley, so that slowness proves nothing.
         self.crawls = False
+        self.learned = 0  # the last iteration of a secant method
         theta = np.minimum(np.maximum(start, lower), upper)
         at = evaluate(theta)
         if not _finite(at):
@@ -136,10 +137,20 @@ class Search:
         if self.iterations >= self.max_iter:
             raise self._failure(f"stopped at the limit of max_iter={self.max_iter} iterations")
 
+    def creeps(self) -> bool:
+        """Whether, close to a likelihood's maximum, ten steps gained less than one promises."""
+        return (
+            self.likelihood
+            and self.iterations >= self.learned + _WINDOW
+            and self.values[-1 - _WINDOW] - self.at.value < self.expected < 10 + len(self.theta)
+        )
+
     def stalled(self) -> Stop:
         """The verdict when no step lowers the value any more."""
         try:
-            self._accept_below(max(self.resolution(), self.slight * self.unit / 10))
+            # A function computed in single precision hides more than `precision` admits.
+            enough = max(self.slight / 10, 1e3 * TOLERANCE) * self.unit
+            self._accept_below(max(self.resolution(), enough))
             self._accept_flat()
         except Stop as stop:
             return stop
@@ -256,6 +267,9 @@ def levenberg_marquardt(search: Search, corrected: bool = False) -> None:
             )  # fmt: skip
             return
         except _Restart:
+            if corrected and search.creeps():
+                methods.secant_finish(search)
+                search.learned = search.iterations
             radius = 10 * math.hypot(*(run.step * search.scale[run.free]).tolist())
             radius = max(radius, math.sqrt(search.expected))
 
@@ -309,7 +323,7 @@ class _Run:
         if self.corrected and at is not None and not crosses and len(x) > 1:
             self._correct(base, before, theta, at)
         if search.at is not before:
-            if crosses or search.held != self.held:
+            if crosses or search.held != self.held or (self.corrected and search.creeps()):
                 raise _Restart
             if search.theta is not theta:  # a correction moved it
                 self.origin = self.origin + (search.theta - theta)

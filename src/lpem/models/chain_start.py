@@ -85,5 +85,7 @@ def _unit_spread(b: Array, a: Array) -> Array:
     cov = np.outer(B, B) + (1e-3 * size) ** 2 * np.eye(len(A))  # also where a zero hides a pole
     for _ in range(settling_time(a).bit_length()):
         cov, A = cov + A @ cov @ A.T, A @ A
+        if np.vdot(A, A) > 1e14:  # clustered poles: the next square would be all rounding
+            break
     variances, vectors = np.linalg.eigh(cov + np.outer(level, level))
     return vectors * np.sqrt(np.maximum(variances, 1e-16 * variances[-1]))

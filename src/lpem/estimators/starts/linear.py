@@ -25,6 +25,7 @@ from lpem.signals import Array, Data, Experiment, generator
 
 _GLANCE = 8192  # samples that place a model of order 1 or 2 in its valley
 _TRIAL = 30_000  # samples on which proposals are compared
+_LONG_DELAY = 10  # each sample of delay is a start state, which makes a search dear
 _NOISE_RADIUS = 0.99
 _ONE = np.ones(1)
 
@@ -60,8 +61,10 @@ def candidates(model: LinearModel, data: Data, initial: str) -> list[LinearModel
 
 
 def _is_stable(model: LinearModel) -> bool:
-    filters = (*(G for row in model.links.G2 for G in row), *model.links.v[0].filters)
-    return all(settling_time(one.den) >= 0 for one in filters)
+    """Whether G, H and 1/H are. A search cannot pair a zero of H outside with one inside."""
+    polynomials = [G.den for row in model.links.G2 for G in row]
+    polynomials += [side for H in model.links.v[0].filters for side in (H.num, H.den)]
+    return all(settling_time(polynomial) >= 0 for polynomial in polynomials)
 
 
 def _start(model: LinearModel, output: int, data: Data, initial: str) -> list[float]:
@@ -72,7 +75,7 @@ def _start(model: LinearModel, output: int, data: Data, initial: str) -> list[fl
     alone = model.ny == 1
     if model.kind == "arx" or not orders.poles:
         start = record.values(record.regression())
-        return start if alone else _best_refined(model.for_output(output), [start], data, initial)
+        return start if alone else _best_refined(model, output, [start], data, initial)
     long = record.long_arx()
     proposals, misfit = record.reductions(long, model.kind)
     freedom = long.taps * (data.nu + (model.kind != "oe"))
@@ -82,12 +85,17 @@ def _start(model: LinearModel, output: int, data: Data, initial: str) -> list[fl
     elif alone:
         return record.values(proposals[0])
     starts = [record.values(guess) for guess in proposals]
-    return _best_refined(model.for_output(output), starts, record.data, initial)
+    return _best_refined(model, output, starts, record.data, initial)
 
 
 def _best_refined(
-    model: LinearModel, starts: list[list[float]], data: Data, initial: str
+    model: LinearModel, output: int, starts: list[list[float]], data: Data, initial: str
 ) -> list[float]:
+    delays = model.output_orders(output).nk
+    undelayed = _LONG_DELAY < max(delays, default=0) < min(map(len, data))
+    if undelayed:
+        data, initial = Data(tuple(_undelayed(one, delays) for one in data)), "estimate"
+    model = model.for_output(output, delayed=not undelayed)
     if initial != "periodic":
         data = _shortened(data, _TRIAL)
     criterion = Criterion.OE_QPEM if model.kind == "oe" else Criterion.OL_WQPEM
@@ -267,6 +275,13 @@ class _Record:
             return y
         time = np.arange(len(y))
         return np.interp(time, time[self.observed], y[self.observed])
+
+
+def _undelayed(experiment: Experiment, delays: tuple[int, ...]) -> Experiment:
+    """From the first output that every delayed input reaches, with the inputs moved up to it."""
+    first, length = max(delays), len(experiment)
+    columns = [x[first - nk : length - nk] for x, nk in zip(experiment.u.T, delays, strict=True)]
+    return Experiment(np.column_stack(columns), experiment.y[first:])
 
 
 def _only(data: Data, output: int) -> Data:
