@@ -5,8 +5,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
 import lpem
-from lpem import Noise, Param, Polynomial, Wiener, armax, arx, bj, bla, datasets, oe
-from lpem.fitting import fit
+from lpem import Noise, Param, Polynomial, Wiener, armax, arx, bj, bla, datasets, fit, oe
 
 B, F, C, D = [0, 1, 0.5], [1, -1.5, 0.7], [1, 0.4, 0.2], [1, -0.9, 0.3]
 MODELS = {
@@ -67,7 +66,7 @@ def test_noise_free_data_give_the_exact_system(kind):
 
 
 @every_kind
-@pytest.mark.parametrize("nk", [0, 1, 5])
+@pytest.mark.parametrize("nk", [0, 1, 5, 40])
 def test_the_delay_is_exact(kind, nk):
     u, e = np.random.default_rng(nk).standard_normal((2, 1000))
     y = lfilter([0] * nk + [2], [1, -0.5], u) + 0.01 * e
@@ -126,6 +125,19 @@ def test_armax_agrees_with_pysib():
 def test_random_systems_reach_the_true_cost(kind):
     cases = [(order, random_case(kind, order, seed)) for order in range(1, 7) for seed in range(4)]
     assert sum(reaches_the_true_cost(kind, *case) for case in cases) >= 23
+
+
+def test_a_noise_zero_on_the_unit_circle_is_reached():
+    case = random_case("armax", 4, 101, samples=500, noise=1, input_pole=0.9)
+    result = fit(armax(4, 4, 4), case.u, case.y)
+    assert result.converged and result.iterations < 100
+    assert_allclose(np.abs(result.model.H.zeros).max(), 1, atol=1e-3)
+
+
+def test_a_guess_that_is_not_invertible_is_replaced():
+    u, y = record("armax")
+    guess = armax(2, 2, 2).with_params({"v.c1": 3, "v.c2": 1})
+    assert_recovered(fit(guess, u, y).model, "armax")
 
 
 @every_kind

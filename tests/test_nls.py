@@ -1,3 +1,4 @@
+import math
 import pickle
 import warnings
 
@@ -105,6 +106,15 @@ def test_the_long_run_sandwich_sees_correlated_errors():
     y = lfilter([1], [1, -0.8], np.random.default_rng(1).standard_normal(20_000))
     result = nls(lambda x, p: p["level"], None, y, {"level": 0}, covariance="hac")
     assert_allclose(result.stderr["level"], 5 / np.sqrt(20_000), rtol=0.2)
+
+
+def test_single_precision_and_domain_errors_are_borne():
+    def rooted(x, p):
+        return np.float32([p["a"] * math.exp(-math.sqrt(p["k"]) * t) for t in x])
+
+    result = nls(rooted, X, Y, {"a": 1, "k": 30})
+    assert result.converged
+    assert_allclose(result.params["k"], nls(decay, X, Y, START).params["k"] ** 2, rtol=1e-3)
 
 
 def test_a_bound_holds_and_is_never_crossed():

@@ -94,7 +94,7 @@ class Search:
         #: The gain over a window of iterations, in noise variances, that is no progress.
         self.slight = min(1e4 * tolerance, max(10 * tolerance, 0.05))
         self.values: list[float] = []
-        self.walled = -_WINDOW  # the last iteration with an infeasible trial
+        self.walled = -_WINDOW  # the last iteration with an infeasible trial nearby
         #: Set by a method that is slow in any narrow valley, so that slowness proves nothing.
         self.crawls = False
         self.learned = 0  # the last iteration of a secant method
@@ -116,7 +116,9 @@ class Search:
         except Infeasible:
             at = None
         if at is None or not _finite(at):
-            self.walled = self.iterations
+            # A wild step along a flat direction says nothing about an edge close by.
+            if not np.sum(((theta - self.theta) * self.scale) ** 2) > 1e2 * self.unit:
+                self.walled = self.iterations
             return None
         if at.value < self.at.value:
             self._move(theta, at)

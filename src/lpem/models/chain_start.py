@@ -20,7 +20,7 @@ _TYPICAL = 4096  # samples from which the size of a signal is judged
 
 
 def periodic(point: ChainPoint, experiment: Experiment, warm_up: int) -> tuple[Array | None, int]:
-    """Jets of a state, and a lead-in of at least `warm_up` that ends in the steady state from it."""
+    """Jets of a state, and a lead-in of at least `warm_up` from it to the steady state."""
     period, lead_in = len(experiment), sum(point.settling) + warm_up
     if lead_in <= 3 * period + 2000:
         return None, lead_in
