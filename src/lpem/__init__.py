@@ -21,6 +21,7 @@ from lpem.problem import Problem
 from lpem.regression import nls
 from lpem.result import ConvergenceWarning, Result, load
 from lpem.selection import select
+from lpem.streaming import Predictor, get_include, stream_kernel
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,7 @@ __all__ = [
     "Noise",
     "Param",
     "Polynomial",
+    "Predictor",
     "Problem",
     "Result",
     "Saturation",
@@ -54,6 +56,7 @@ __all__ = [
     "fit",
     "fit_many",
     "frequency_response",
+    "get_include",
     "linalg",
     "load",
     "nls",
@@ -61,4 +64,5 @@ __all__ = [
     "plotting",
     "read",
     "select",
+    "stream_kernel",
 ]

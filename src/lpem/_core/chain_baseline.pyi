@@ -3,6 +3,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lpem._core.stream import Stream
 from lpem.signals import Array
 
 class PivotError(Exception): ...
@@ -49,3 +50,6 @@ def hermite(
     squares: bool,
 ) -> Array: ...
 def noise_variances(description: Any, jets: Array) -> Array: ...
+
+class Running(Stream):
+    def __init__(self, sweep: Sweep) -> None: ...

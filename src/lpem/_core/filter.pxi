@@ -34,19 +34,27 @@ cdef inline void filter_values(
 ) noexcept nogil:
     cdef int t, i
     cdef Py_ssize_t s = f.stride
-    cdef double xt, yt
+    cdef double xt, head, lead = f.b[0]
     cdef const double* b = f.b
     cdef const double* a = f.a
     cdef double* out = f.values
+    cdef double load[IN_REGISTERS]
+    cdef double pole[IN_REGISTERS]
+    for i in range(min(n, IN_REGISTERS)):
+        pole[i] = a[(i + 1) * s]
+        load[i] = b[(i + 1) * s] - pole[i] * lead
     for i in range(n):
         z[i] = f.z[i * s]
     z[n] = 0
     for t in range(count):
         xt = x[t * step]
-        yt = b[0] * xt + z[0]
-        for i in range(n):
-            z[i] = (z[i + 1] + b[(i + 1) * s] * xt) - a[(i + 1) * s] * yt
-        out[t] = yt
+        out[t] = lead * xt + z[0]
+        # With y eliminated, only one multiplication waits for the step before.
+        head = z[0]
+        for i in range(min(n, IN_REGISTERS)):
+            z[i] = (z[i + 1] + load[i] * xt) - pole[i] * head
+        for i in range(IN_REGISTERS, n):
+            z[i] = (z[i + 1] + b[(i + 1) * s] * xt) - a[(i + 1) * s] * out[t]
     if s == 1:
         for i in range(n):
             f.z[i] = z[i]
@@ -79,7 +87,7 @@ cdef inline void filter_lanes(
         xt, yt, dx = x[t * x_step], values[t], (<vec*>(x + t * x_step + lane))[0]
         dy = (b_value[0] * dx + xt * db[0]) + z[0]
         for i in range(1, min(n, IN_REGISTERS) + 1):
-            z[i - 1] = (z[i] + b_value[i] * dx + xt * db[i] - yt * da[i]) - a_value[i] * dy
+            z[i - 1] = ((b_value[i] * dx + xt * db[i] - yt * da[i]) + z[i]) - a_value[i] * dy
         for i in range(IN_REGISTERS + 1, n + 1):
             z[i - 1] = z[i] + b[i * s] * dx - a[i * s] * dy + keep * (
                 xt * (<vec*>(b + i * s + lane))[0] - yt * (<vec*>(a + i * s + lane))[0]

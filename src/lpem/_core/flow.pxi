@@ -2,7 +2,6 @@
 #
 # Signals are stored [time][channel][jet], and f's output [time][channel][column][jet].
 
-cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
 cdef enum:
@@ -90,11 +89,12 @@ cdef class Flow:
 
     cdef Arena arena
     cdef object layout
-    cdef const double[:, ::1] u
+    cdef object record
+    cdef const double* u  # `samples` rows, from the time `origin`
     cdef readonly int lanes
     cdef int stride, active, own_lanes, chunk, columns
     cdef int nu, nx, ny, first_filters, filters, states
-    cdef Py_ssize_t clock, samples
+    cdef Py_ssize_t clock, origin, samples
     cdef bint periodic, at_rest, resting
     cdef double work, done
     cdef Stage f0, f
@@ -113,7 +113,8 @@ cdef class Flow:
         const double[:, ::1] start, bint by_state, Py_ssize_t lead_in,
     ):
         cdef int i, row, order, s, state = 0
-        self.arena, self.layout, self.u, self.samples = Arena(), layout, u, u.shape[0]
+        self.arena, self.layout, self.record, self.samples = Arena(), layout, u, u.shape[0]
+        self.u = &u[0, 0] if u.shape[1] else NULL
         self.nu, self.nx, self.ny, self.states = layout.sizes
         self.own_lanes = jets.shape[1] - 1
         self.lanes = self.own_lanes + by_state * self.states
@@ -185,14 +186,14 @@ cdef class Flow:
 
     cdef int advance(self, int count) except -1 nogil:
         """Compute the next `count` samples. Before and after the record, u repeats."""
-        cdef Py_ssize_t s = self.stride, at = self.clock % self.samples
+        cdef Py_ssize_t s = self.stride, at = (self.clock - self.origin) % self.samples
         cdef int t, i, j, run, nu = self.nu, ny = self.ny
         at += self.samples if at < 0 else 0
         t = 0
         while t < count and nu:
             run = <int>min(count - t, self.samples - at)
             for i in range(run * nu):
-                self.raw[(t * nu + i) * s] = (&self.u[at, 0])[i]
+                self.raw[(t * nu + i) * s] = self.u[at * nu + i]
             t, at = t + run, 0
         if self.f0 is not None:
             through(self.f0, self, self.raw, self.shaped, nu, count)

@@ -2,6 +2,7 @@ modules = [
   'cpu',
   'poles',
   'search',
+  'stream',
   'particles',
   'callback',
   'ensemble',

@@ -57,10 +57,11 @@ cdef class Sweep:
     cdef Arena arena
     cdef Flow flow, source
     cdef object form  # owns tables that the systems point to
-    cdef const double[:, ::1] y
+    cdef object record
+    cdef const double* y  # from the time `origin` up to `samples`
     cdef const double[:, :, ::1] columns
     cdef int ny, lanes, stride, active, chunk, band, groups, var_stride
-    cdef Py_ssize_t samples, clock, warm_up, hand_over
+    cdef Py_ssize_t origin, samples, clock, warm_up, hand_over
     cdef double work, done
     cdef Kalman* filters
     cdef Filter inverse  # 1/H, which takes over from the Kalman filter of a linear model
@@ -80,8 +81,8 @@ cdef class Sweep:
         cdef Kalman* kf
         cdef double one = 1
         cdef Py_ssize_t settled
-        self.arena, self.flow, self.columns, self.y = Arena(), flow, columns, y
-        self.samples, self.ny = y.shape[0], y.shape[1]
+        self.arena, self.flow, self.columns, self.record = Arena(), flow, columns, y
+        self.y, self.samples, self.ny = &y[0, 0], y.shape[0], y.shape[1]
         self.lanes = columns.shape[2] - 1 if flow is None else flow.lanes
         self.stride = self.active = jet_stride(self.lanes)
         self.hand_over = -1
@@ -173,7 +174,7 @@ cdef class Sweep:
         cdef int i, j, entries = <int>max(0, min(count, self.samples - self.clock)) * self.ny
         cdef double* out = self.residual + waiting * s
         cdef char* seen = self.seen + waiting
-        cdef const double* y = &self.y[self.clock, 0] if entries else NULL
+        cdef const double* y = self.y + (self.clock - self.origin) * self.ny
         cdef const double* mu
         cdef const double* given
         if self.flow is not None:

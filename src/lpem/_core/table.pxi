@@ -3,6 +3,11 @@
 # The columns are functions of the mean m of f's input: g₀ = E f(m + w), then Mehler's
 # coefficients g_k = scaleᵏ f̄⁽ᵏ⁾(m) / √k!, and last the variance that those leave out.
 
+cdef enum:
+    BATCH = 128
+
+
+@cython.final
 cdef class Table:
     """`coefficients[cell, column, power]` are jets, in powers of (m − centre) / half width.
 
@@ -15,12 +20,14 @@ cdef class Table:
     cdef double* tops     # upper edge of each cell
     cdef double* centres
     cdef double* rates    # 1 / half width
-    cdef double* jets
-    cdef double* values   # the same coefficients without their lanes
+    cdef double* jets     # [cell][column][vector of the jet][power]
+    cdef double* values   # [cell][column][power]: the coefficients without their lanes
+    cdef double* slopes   # the same, times the power
+    cdef double* work
     cdef int* guide       # the first cell that meets each of `bins` equal intervals
 
     def __init__(self, const double[::1] edges, const double[:, :, :, ::1] coefficients):
-        cdef int i, k, d, row, cell = 0
+        cdef int i, k, d, cell = 0
         self.allocate(
             coefficients.shape[0], coefficients.shape[1], coefficients.shape[2] - 1,
             coefficients.shape[3] - 1,
@@ -32,11 +39,8 @@ cdef class Table:
                 self.tops[i] = edges[i + 1]
             for k in range(self.columns):
                 for d in range(self.degree + 1):
-                    row = (i * self.columns + k) * (self.degree + 1) + d
-                    self.values[row] = coefficients[i, k, d, 0]
-                    memcpy(
-                        self.jets + row * self.stride, &coefficients[i, k, d, 0],
-                        coefficients.shape[3] * sizeof(double),
+                    self.put(
+                        i * self.columns + k, d, &coefficients[i, k, d, 0], coefficients.shape[3]
                     )
         self.low, self.bins_per_unit = edges[0], self.bins / (edges[self.cells] - edges[0])
         for i in range(self.bins):
@@ -52,14 +56,22 @@ cdef class Table:
         self.tops, self.centres = self.arena.take(cells), self.arena.take(cells)
         self.rates, self.guide = self.arena.take(cells), self.arena.take_ints(self.bins)
         self.jets, self.values = self.arena.take(rows * self.stride), self.arena.take(rows)
+        self.slopes, self.work = self.arena.take(rows), self.arena.take(rows // cells * self.stride)
         self.tops[cells - 1], self.rates[0] = INFINITY, 1
         return 0
+
+    cdef inline void put(self, Py_ssize_t column, int power, const double* jet, int size) noexcept nogil:
+        cdef int i, n = self.degree + 1
+        cdef double* start = self.jets + column * n * self.stride + power * WIDTH
+        self.values[column * n + power], self.slopes[column * n + power] = jet[0], power * jet[0]
+        for i in range(size):
+            start[i // WIDTH * WIDTH * n + i % WIDTH] = jet[i]
 
     cdef void expand(self, const double* c, const double* s, int stride) noexcept nogil:
         """Become the one cell of the polynomial with coefficients c, under the variance s."""
         cdef int i, j, k, lane, n = self.degree + 1, width = self.stride
         cdef double factor
-        cdef double* g = self.jets
+        cdef double* g = self.work
         memset(g, 0, self.columns * n * width * sizeof(double))
         # f̄ = Σᵢ (s/2)ⁱ f⁽²ⁱ⁾ / i!, by Horner's rule in s d²/dm²
         for i in range(self.degree // 2 + 1, 0, -1):
@@ -74,21 +86,25 @@ cdef class Table:
                 for lane in range(stride):
                     g[(k * n + j) * width + lane] = factor * g[((k - 1) * n + j + 1) * width + lane]
         for i in range(self.columns * n):
-            self.values[i] = g[i * width]
+            self.put(i // n, i % n, g + i * width, stride)
 
     cdef void apply(
         self, int stride, int active, const double* m, Py_ssize_t m_step,
         double* out, Py_ssize_t out_step, int count,
     ) noexcept nogil:
         """Evaluate every column at `count` jets m."""
-        if self.degree == 7:
-            look_up(self, 7, stride, active, m, m_step, out, out_step, count)
-        elif self.degree == 3:
-            look_up(self, 3, stride, active, m, m_step, out, out_step, count)
-        elif self.degree == 2:
-            look_up(self, 2, stride, active, m, m_step, out, out_step, count)
-        else:
-            look_up(self, self.degree, stride, active, m, m_step, out, out_step, count)
+        cdef int size
+        while count > 0:
+            size = min(count, BATCH)
+            if self.degree == 7:
+                look_up(self, 7, stride, active, m, m_step, out, out_step, size)
+            elif self.degree == 3:
+                look_up(self, 3, stride, active, m, m_step, out, out_step, size)
+            elif self.degree == 2:
+                look_up(self, 2, stride, active, m, m_step, out, out_step, size)
+            else:
+                look_up(self, self.degree, stride, active, m, m_step, out, out_step, size)
+            m, out, count = m + size * m_step, out + size * out_step, count - size
 
     def __call__(self, const double[:, ::1] m):
         """The columns at the jets m, shape (len(m), columns, 1 + lanes)."""
@@ -104,44 +120,52 @@ cdef inline void look_up(
     Table table, int degree, int stride, int active, const double* m, Py_ssize_t m_step,
     double* out, Py_ssize_t out_step, int count,
 ) noexcept nogil:
-    cdef int t, k, d, group, lane, cell = 0
-    cdef int columns = table.columns, width = table.stride, cells = table.cells
-    cdef Py_ssize_t row
-    cdef double x, position, total, slope, last = table.bins - 1
-    cdef vec jet, moved
+    # Short loops, one for each link of the chain cell → slope → jet, let samples overlap.
+    cdef Py_ssize_t t, k, d, group, cell = 0, width = table.stride, row = degree + 1
+    cdef Py_ssize_t rows = table.columns * row
+    cdef double x, position, total, last = table.bins - 1
+    cdef vec jet, keep
     cdef const double* c
+    cdef const double* tops = table.tops
+    cdef Py_ssize_t starts[BATCH]
+    cdef double places[BATCH]
+    cdef double rates[BATCH]
+    cdef double slopes[BATCH]
     for t in range(count):
         x = m[t * m_step]
-        if cells > 1:
+        if table.cells > 1:
             position = (x - table.low) * table.bins_per_unit
             position = position if position > 0 else 0.0
             cell = table.guide[<int>(position if position < last else last)]
-            cell += x > table.tops[cell]
-            while x > table.tops[cell]:
+            cell += x > tops[cell]
+            while x > tops[cell]:
                 cell += 1
-        x = (x - table.centres[cell]) * table.rates[cell]
-        for k in range(columns):
-            row = (<Py_ssize_t>cell * columns + k) * (degree + 1)
-            c = table.values + row
-            total, slope = c[degree], 0.0
-            if stride == 1:
+        starts[t], rates[t] = cell * rows, table.rates[cell]
+        places[t] = (x - table.centres[cell]) * rates[t]
+    for k in range(table.columns):
+        if stride == 1:
+            for t in range(count):
+                c = table.values + starts[t] + k * row
+                total = c[degree]
                 for d in range(degree - 1, -1, -1):
-                    total = total * x + c[d]
+                    total = total * places[t] + c[d]
                 out[t * out_step + k] = total
-                continue
-            for d in range(degree - 1, -1, -1):
-                slope = slope * x + total
-                total = total * x + c[d]
-            slope *= table.rates[cell]
-            moved = lanes_of((<vec*>(m + t * m_step))[0])
-            for group in range(active // WIDTH):
-                lane = group * WIDTH
-                if lane:
-                    moved = (<vec*>(m + t * m_step + lane))[0]
+            continue
+        for t in range(count):
+            c = table.slopes + starts[t] + k * row
+            total = c[degree]
+            for d in range(degree - 1, 0, -1):
+                total = total * places[t] + c[d]
+            slopes[t] = total * rates[t]
+        for group in range(active // WIDTH):
+            keep = (1.0 - ZERO) if group else (1.0 - ONE)
+            for t in range(count):
                 jet = ZERO
-                if lane < width:
-                    c = table.jets + row * width + lane
-                    jet = (<vec*>(c + degree * width))[0]
+                if group * WIDTH < width:
+                    c = table.jets + ((starts[t] + k * row) * width + group * WIDTH * row)
+                    jet = (<vec*>c)[degree]
                     for d in range(degree - 1, -1, -1):
-                        jet = x * jet + (<vec*>(c + d * width))[0]
-                (<vec*>(out + t * out_step + k * stride + lane))[0] = jet + slope * moved
+                        jet = places[t] * jet + (<vec*>c)[d]
+                (<vec*>(out + t * out_step + k * stride))[group] = (
+                    jet + slopes[t] * keep * (<vec*>(m + t * m_step))[group]
+                )

@@ -4,6 +4,7 @@
 # padded to whole vectors, unless there are no lanes. A *dual* is one vector that holds the value
 # and WIDTH − 1 of the lanes, so that code on a fused `number` gives values or derivatives.
 
+cimport cython
 from libc.math cimport INFINITY, M_SQRT1_2, fabs, log, sqrt
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memmove, memset
@@ -132,7 +133,7 @@ cdef inline void flush(double* state, Py_ssize_t count) noexcept nogil:
 cdef class Arena:
     """Zeroed, cache-aligned memory that lives as long as this object."""
 
-    cdef void* blocks  # a linked list: each block starts with the address of the one before
+    cdef void* blocks  # a linked list: each block starts with the one before, and its own size
     cdef char* spare
     cdef size_t left
 
@@ -145,8 +146,8 @@ cdef class Arena:
             if block == NULL:
                 self.left = 0
                 raise MemoryError(f"the model needs a work array of {size / 1e9:.3g} GB")
-            block[0], self.blocks = self.blocks, block
-            self.spare = <char*>((<size_t>block + 127) // 64 * 64)
+            block[0], block[1], self.blocks = self.blocks, <void*>(self.left + 128), block
+            self.spare = <char*>((<size_t>block + 79) // 64 * 64)
         self.left -= size
         self.spare += size
         return <double*>(self.spare - size)
@@ -161,6 +162,18 @@ cdef class Arena:
         for i in range(jets.shape[0]):
             memcpy(copy + i * stride, &jets[i, 0], min(stride, jets.shape[1]) * sizeof(double))
         return copy
+
+    cdef size_t mirror(self, char* copy, bint restore) noexcept nogil:
+        """Save everything to `copy`, or restore it from there. Returns the bytes that takes."""
+        cdef void** block = <void**>self.blocks
+        cdef size_t total = 0
+        while block != NULL:
+            if copy != NULL and restore:
+                memcpy(block, copy + total, <size_t>block[1])
+            elif copy != NULL:
+                memcpy(copy + total, block, <size_t>block[1])
+            total, block = total + <size_t>block[1], <void**>block[0]
+        return total
 
     def __dealloc__(self):
         cdef void* block

@@ -12,6 +12,7 @@ import numpy as np
 
 from lpem._core.dispatch import kernels
 from lpem._core.poles import settling_time
+from lpem._core.stream import Stream
 from lpem.blocks.block import no_value
 from lpem.blocks.nonlinear import Nonlinearity, Polynomial
 from lpem.models import chain_start
@@ -222,7 +223,7 @@ class ChainPoint(Point):
         def sweep() -> kernels.Sweep:
             return kernels.Sweep(None, columns, experiment.y, self._fixed_noise(experiment, start))
 
-        with _naming_the_sample():
+        with naming_the_sample():
             predicted, var = sweep().errors(False, True, True)
             if steps == 1:
                 return Prediction(predicted, var)
@@ -232,16 +233,22 @@ class ChainPoint(Point):
             return Prediction(sweep().ahead(steps), var)
 
     def one_step(self, experiment: Experiment) -> tuple[Array, Array]:
-        with _naming_the_sample():
+        with naming_the_sample():
             e, var = self._sweep(experiment, None, False).errors(False, True)
         return e[..., 0], var
 
     def innovations(
         self, experiment: Experiment, start: Array | None, by_state: bool, sequential: bool
     ) -> tuple[Jet, Jet]:
-        with _naming_the_sample():
+        with naming_the_sample():
             e, var = self._sweep(experiment, start, by_state).errors(sequential)
         return _jet(e), _jet(var)
+
+    def stream(self, start: Array | None) -> Stream:
+        """The predictor on a record that is still to come."""
+        nu, _, ny, _ = self.layout.sizes
+        chunk = Experiment(np.zeros((64, nu)), np.zeros((64, ny)))  # sets the size of the buffers
+        return kernels.Running(self._sweep(chunk, start, False))
 
     def covariance(self, experiment: Experiment) -> Array:
         unseen = np.full((len(experiment), self.layout.sizes[2]), np.nan)
@@ -287,7 +294,8 @@ def _unstable(what: str) -> Infeasible:
 
 
 @contextmanager
-def _naming_the_sample() -> Iterator[None]:
+def naming_the_sample() -> Iterator[None]:
+    """Turn the kernels' failed pivot into the public error."""
     try:
         yield
     except kernels.PivotError as error:

@@ -30,8 +30,15 @@ def innovations(point: Point, experiment: Experiment) -> tuple[Array, Array]:
 
 def predict(point: Point, experiment: Experiment, steps: int = 1) -> tuple[Array, Array]:
     """ŷ (N, ny) from outputs at least `steps` old, and the one-step variance (N, ny, ny)."""
+    return predict_with_start(point, experiment, steps)[:2]
+
+
+def predict_with_start(
+    point: Point, experiment: Experiment, steps: int = 1
+) -> tuple[Array, Array, Array | None]:
+    """`predict`, and the start state that was inferred last."""
     if not point.states:
-        return _from_start(point, experiment, steps, None)
+        return *_from_start(point, experiment, steps, None), None
     spread, centre = point.state_spread(experiment), point.equilibrium(experiment)
     reach = min(len(experiment), 2 * point.memory + steps)
     predicted = np.empty(experiment.y.shape)
@@ -48,7 +55,7 @@ def predict(point: Point, experiment: Experiment, steps: int = 1) -> tuple[Array
         part = _with_start_unknown(point, experiment.head(end), steps, start, spread, z)
         predicted[done:end], var[done:end] = part[0][done:], part[1][done:]
         done = end
-    return predicted, var
+    return predicted, var, start
 
 
 def forecast(point: Point, experiment: Experiment, u_future: Array) -> tuple[Array, Array]:

@@ -1,0 +1,6 @@
+from lpem.signals import Array
+
+class Stream:
+    nu: int
+    ny: int
+    def __call__(self, u: Array, y: Array, keep: bool = True) -> tuple[Array, Array, Array]: ...
