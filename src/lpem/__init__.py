@@ -1,68 +1,47 @@
 """Linear prediction-error methods for stochastic nonlinear dynamic models."""
 
-from lpem import datasets, linalg, plotting
-from lpem.batch import fit_many
-from lpem.blocks.noise import Noise
-from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Sigmoid, Spline
-from lpem.blocks.param import Param
-from lpem.blocks.tf import TF
-from lpem.equivalents import bla
-from lpem.estimators.curve import check_jacobian
-from lpem.estimators.nonparametric import frequency_response
-from lpem.fitting import fit
-from lpem.io.reading import read
-from lpem.models.hidden import Degenerate
-from lpem.models.linear import armax, arx, bj, oe
-from lpem.models.moments import Moments
-from lpem.models.simulator import Simulator
-from lpem.models.state_space import StateSpace
-from lpem.models.structures import Hammerstein, HammersteinWiener, Wiener, WienerHammerstein
-from lpem.problem import Problem
-from lpem.regression import nls
-from lpem.result import ConvergenceWarning, Result, load
-from lpem.selection import select
-from lpem.streaming import Predictor, get_include, stream_kernel
+from importlib import import_module
+from importlib.util import find_spec
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "TF",
-    "ConvergenceWarning",
-    "DeadZone",
-    "Degenerate",
-    "Function",
-    "Hammerstein",
-    "HammersteinWiener",
-    "Moments",
-    "Noise",
-    "Param",
-    "Polynomial",
-    "Predictor",
-    "Problem",
-    "Result",
-    "Saturation",
-    "Sigmoid",
-    "Simulator",
-    "Spline",
-    "StateSpace",
-    "Wiener",
-    "WienerHammerstein",
-    "armax",
-    "arx",
-    "bj",
-    "bla",
-    "check_jacobian",
-    "datasets",
-    "fit",
-    "fit_many",
-    "frequency_response",
-    "get_include",
-    "linalg",
-    "load",
-    "nls",
-    "oe",
-    "plotting",
-    "read",
-    "select",
-    "stream_kernel",
-]
+# Each name is imported on first use. __init__.pyi lists the same names for type checkers.
+_EXPORTS = {
+    "batch": ["fit_many"],
+    "blocks.noise": ["Noise"],
+    "blocks.nonlinear": ["DeadZone", "Function", "Polynomial", "Saturation", "Sigmoid", "Spline"],
+    "blocks.param": ["Param"],
+    "blocks.tf": ["TF"],
+    "equivalents": ["bla"],
+    "estimators.curve": ["check_jacobian"],
+    "estimators.nonparametric": ["frequency_response"],
+    "fitting": ["fit"],
+    "io.reading": ["read"],
+    "models.hidden": ["Degenerate"],
+    "models.linear": ["armax", "arx", "bj", "oe"],
+    "models.moments": ["Moments"],
+    "models.simulator": ["Simulator"],
+    "models.state_space": ["StateSpace"],
+    "models.structures": ["Hammerstein", "HammersteinWiener", "Wiener", "WienerHammerstein"],
+    "problem": ["Problem"],
+    "regression": ["nls"],
+    "result": ["ConvergenceWarning", "Result", "load"],
+    "selection": ["select"],
+    "streaming": ["Predictor", "get_include", "stream_kernel"],
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted([*_MODULE_OF, "datasets", "linalg", "plotting"])
+
+
+def __getattr__(name: str) -> object:
+    if name in _MODULE_OF:
+        globals()[name] = getattr(import_module(f"lpem.{_MODULE_OF[name]}"), name)
+        return globals()[name]
+    if name.isidentifier() and not name.startswith("_") and find_spec(f"lpem.{name}"):
+        return import_module(f"lpem.{name}")
+    raise AttributeError(f"module 'lpem' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
