@@ -149,7 +149,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         ("arx", '"lower_triangle": [', '"lower_triangle": [-', "no covariance"),
         ("arx", '"LinearModel"', '"os.system"', "unknown type 'os.system'"),
         ("arx", "\n}", "", "damaged"),
-        ("wiener", '"delay": 1', '"delay": 10000000000', "the limit is 100000"),
+        ("wiener", '"delay": 1', '"delay": 10000000000', "delay is 10000000000; the limit"),
         ("simulator", '"seed": 0', '"seed": NaN', "NaN is not a JSON number"),
         ("simulator", '"mean_realisations": ', '"mean_realisations": 99999999', "the limit is"),
     ],

@@ -170,6 +170,7 @@ def _plan(plan: Plan | None) -> dict[str, Any] | None:
         "realisations": int(plan.size),
         "band": None if plan.lags is None else int(plan.lags),
         "warm_up": None if plan.warm_up is None else int(plan.warm_up),
+        "memory": int(plan.memory) if plan.memory < Plan.memory else None,
         "seed": plan.seed,
         "streams": list(plan.streams.items()),
         "grid": None
@@ -184,12 +185,14 @@ def _read_plan(saved: Mapping[str, Any], parameters: int) -> Plan:
         absent = optional and saved[name] is None
         return None if absent else check_count(saved[name], name, low, high)
 
+    memory = count("memory", 0, Plan.memory, optional=True)
     grid, theta = saved["grid"], saved["at"]
     return Plan(
         mean_size=count("mean_realisations", 1, MAX_REALISATIONS),
         size=count("realisations", 1, MAX_REALISATIONS),
         lags=count("band", 0, MAX_BAND, optional=True),
         warm_up=count("warm_up", 0, _MAX_WARM_UP, optional=True),
+        memory=Plan.memory if memory is None else memory,
         seed=count("seed", 0, 2**62),
         streams={int(key): check_count(n, "a stream", 0, 2**31) for key, n in saved["streams"]},
         grid=None if grid is None else Grid(*(_vector(v, "grid", parameters) for v in grid)),
