@@ -24,6 +24,7 @@ _FINAL_SAMPLES = 2**17
 _ROUNDS = ((4, 6), (6, 4), (15, 3))
 _FINAL_ROUNDS = ((5, 2), (15, 2))
 _RESPLITS = 3
+_CONSENSUS = 5  # different starts that end at the best cost, and so end the search
 
 
 def chain_candidates(model: Chain, data: Data, initial: str) -> list[Chain]:
@@ -70,9 +71,11 @@ def _survivors(surrogate: Surrogate) -> list[Entrant]:
         ]
 
     sketcher = surrogate.sketcher
-    field = tournament(entered(sketcher.sketches()[:FIELD]), _ROUNDS)
+    entrants = entered(sketcher.sketches()[:FIELD])
+    field = tournament(entrants, _ROUNDS)
+    agreeing = sum(one.cost <= field[0].cost + 10 * field[0].unit for one in entrants)
     # The nonlinearity sharpens the winner's poles and zeros, so sharing them out anew can pay.
-    for _ in range(_RESPLITS if sketcher.single_path else 0):
+    for _ in range(_RESPLITS if sketcher.single_path and agreeing < _CONSENSUS else 0):
         winner, links = field[0], field[0].model.links
         sketches = sketcher.resplit(Filter.of(links.G1[0][0]), Filter.of(links.G2[0][0]))
         challengers = tournament(entered(sketches[: FIELD // 2]), _ROUNDS[:1])
