@@ -99,6 +99,15 @@ def test_ol_qpem_leaves_the_covariance_of_several_outputs_to_the_end():
     np.testing.assert_allclose(result.model.v.covariance, np.cov(e.T), rtol=0.02)
 
 
+def test_a_noise_zero_that_starts_outside_the_unit_circle_can_change_its_sign():
+    u, e = np.random.default_rng(8).normal(size=(2, 2000))
+    v = Noise(Param("var", 0.1), TF([1, Param("c", 3.0)]))
+    model = lpem.Hammerstein(Polynomial([0, 1]), TF([1]), v=v, offset=0)
+    result = lpem.fit(model, u, u + lfilter([1, -0.5], [1], e), method="ol-wqpem")
+    assert result.converged
+    assert result.params["c"] == pytest.approx(-0.5, abs=0.05)
+
+
 def test_the_colour_of_process_noise_is_fitted_after_the_mean():
     u = np.random.default_rng(2).normal(size=4000)
     G, f = TF([1], [1, -0.3]), Polynomial([0, 1, 0.5])

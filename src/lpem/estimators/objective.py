@@ -12,7 +12,7 @@ import numpy as np
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible, NotPositiveDefinite
 from lpem.estimators.compression import Preconditioner, factor
-from lpem.estimators.roles import noise_only, with_theta
+from lpem.estimators.roles import noise_only, variances, with_theta
 from lpem.estimators.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, Stop, solve
 from lpem.estimators.states import WIDTH, Shares, States, anchored, eliminate, heads, settle
 from lpem.estimators.subspace import Subspace, across, selection
@@ -25,6 +25,7 @@ from lpem.models.point import Criterion, Point, Sums
 from lpem.parallel import Group, Workers
 from lpem.signals import Array, Data
 
+_PATIENCE = 30  # trials between looks at whether the noise filters are invertible
 _WALLS = 100  # trials without a covariance, after which its approximation is renewed
 _ROUNDS = 8  # solver runs, each with the approximations and the states' prior renewed
 _LONG = 10_000  # samples from which a wasted pass costs more than settling the states first
@@ -170,19 +171,25 @@ class Objective:
         iterations = 0
         with np.errstate(all="ignore"):
             self._prepare(theta)
-            for _ in range(_ROUNDS):
+            for left in range(_ROUNDS, 0, -1):
                 space = Subspace(self.model.parameters, theta, self._without_gauge(theta, basis))
-                search = _Descent(self, space)
+                search = _Descent(self, space, left > _ROUNDS // 2)
                 solution = solve(
                     search, space.start, space.lower, space.upper, solver=solver, report=report,
-                    max_iter=max_iter - iterations, tolerance=tolerance, samples=self.samples,
+                    max_iter=max_iter, spent=iterations, tolerance=tolerance, samples=self.samples,
                     likelihood=self.likelihood, signal=self._signal(),
                     precision=1e-9 + self.model.roughness / self.samples,
                 )  # fmt: skip
                 theta, iterations = space.theta(solution.theta), iterations + solution.iterations
                 if self._states is not None:
                     self._states = self._states._replace(z=search.best.z)
-                if iterations >= max_iter or not self._renewed(theta, solution.at.value):
+                if iterations >= max_iter:
+                    break
+                mirrored = self._mirrored(theta) if left > _ROUNDS // 2 else None
+                if mirrored is not None:
+                    theta = mirrored
+                    self._prepare(theta)
+                elif not self._renewed(theta, solution.at.value):
                     break
         return solution._replace(theta=theta, iterations=iterations)
 
@@ -220,6 +227,21 @@ class Objective:
                 return True
             self._states = states
         return False
+
+    def _mirrored(self, theta: Array) -> Array | None:
+        """The same spectra from invertible noise filters; None if they are that already.
+
+        Outside the unit circle, a zero would have to pass through infinity to change its sign.
+        """
+        model = self.model
+        if self.criterion <= Criterion.OE_WQPEM or not isinstance(model, Chain):
+            return None
+        if all(H.nb == 1 for noise in model.links.w + model.links.v for H in noise.filters):
+            return None
+        mirrored = gauge.reflected(with_theta(model, theta)).parameters.values
+        changed = (mirrored != theta) & ~variances(model)
+        searched = self.basis is None or self.basis[changed].any(axis=1).all()
+        return mirrored if changed.any() and searched else None
 
     def _without_gauge(self, theta: Array, basis: Array) -> Array:
         """Rounding, or the states' prior, would otherwise draw a search along a free gain."""
@@ -311,12 +333,18 @@ class _Descent:
 
     best: _Total
 
-    def __init__(self, objective: Objective, space: Subspace) -> None:
-        self.objective, self.space, self.walls = objective, space, 0
+    def __init__(self, objective: Objective, space: Subspace, may_mirror: bool) -> None:
+        self.objective, self.space, self.may_mirror = objective, space, may_mirror
+        self.walls = self.calls = 0
         self.frame: Preconditioner | None = None
         self.phi: Array | None = None
 
     def __call__(self, phi: Array) -> Linearisation:
+        self.calls += 1
+        if self.may_mirror and self.calls % _PATIENCE == 0 and self.phi is not None:
+            best = self.space.theta(self.phi)
+            if self.objective._mirrored(best) is not None:
+                raise Stop(False, "stopped at a noise filter that is not invertible")
         try:
             return self._evaluate(phi)
         except NotPositiveDefinite:

@@ -62,6 +62,8 @@ class Search:
 
     Parameters
     ----------
+    spent : int
+        Iterations of earlier runs, which count towards `max_iter`.
     samples : int
         The number of residuals. The noise variance, the unit of `tolerance`, is value / samples.
     likelihood : bool
@@ -81,6 +83,7 @@ class Search:
         upper: Array,
         *,
         max_iter: int = MAX_ITER,
+        spent: int = 0,
         tolerance: float = TOLERANCE,
         samples: int = 1,
         likelihood: bool = False,
@@ -89,7 +92,8 @@ class Search:
         report: Callable[[float], None] | None = None,
     ) -> None:
         self.evaluate, self.lower, self.upper, self.report = evaluate, lower, upper, report
-        self.max_iter, self.tolerance, self.samples = max_iter, tolerance, samples
+        self.max_iter, self.spent = max_iter, spent
+        self.tolerance, self.samples = tolerance, samples
         self.likelihood, self.precision, self.signal = likelihood, precision, signal
         #: The gain over a window of iterations, in noise variances, that is no progress.
         self.slight = min(1e4 * tolerance, max(10 * tolerance, 0.05))
@@ -136,7 +140,7 @@ class Search:
             gained = self.values[-1 - _WINDOW] - self.at.value
             if gained <= self.slight * self.unit:
                 self._accept_flat()
-        if self.iterations >= self.max_iter:
+        if self.spent + self.iterations >= self.max_iter:
             raise self._failure(f"stopped at the limit of max_iter={self.max_iter} iterations")
 
     def creeps(self) -> bool:

@@ -56,7 +56,7 @@ def normalise(model: M, data: Data, initial: str) -> tuple[M, list[str]]:
     """
     if not isinstance(model, Chain):
         return model, []
-    chain: Chain = _reflected(model)
+    chain: Chain = reflected(model)
     for moves, is_negative in _signs(chain, data):
         if is_negative(chain):
             chain = next(filter(None, (moved(chain, move, initial) for move in moves)), chain)
@@ -350,7 +350,7 @@ def _is_negative(link: str, row: int | None, column: int | None, model: Chain) -
     return False
 
 
-def _reflected(model: Chain) -> Chain:
+def reflected(model: Chain) -> Chain:
     """With the zeros of free noise filters inside the unit circle, and the same spectra."""
     for noise in (*model.links.w, *model.links.v):
         if noise.channels > 1 or noise.initial == "zero" or len(noise.terms) < 3:
