@@ -215,7 +215,7 @@ def shortened(data: Data, samples: int, initial: str) -> Data:
     share = samples / sum(e.y.size for e in data)
     if share >= 1:
         return data
-    count = max(round(share * len(data)), 1 if initial == "periodic" else min(len(data), 3))
+    count = max(round(share * len(data)), 1 if initial == "periodic" else min(len(data), 4))
     chosen = [data.experiments[(2 * i + 1) * len(data) // (2 * count)] for i in range(count)]
     share = samples / sum(e.y.size for e in chosen)
     if initial != "periodic" and share < 0.7:

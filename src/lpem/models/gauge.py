@@ -118,7 +118,8 @@ def inner_signal(model: Chain, experiments: Iterable[Experiment], initial: str) 
     fixed = [G for row in model.links.G1 for G in row if G.na and not _has_param(G.den_terms)]
     if initial == "estimate" and all(np.abs(G.poles).max() < 1 - 1e-9 for G in fixed):
         initial = "periodic"
-    return np.concatenate([model.latent(e, initial) for e in experiments])
+    parts = [model.latent(e, initial) for e in experiments]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def centred(model: Model, data: Data, initial: str) -> Centred:
@@ -308,7 +309,9 @@ def _log(size: float) -> float:
 
 
 def _log_spread(data: Data, initial: str, i: int, model: Chain) -> float:
-    return _log(float(inner_signal(model, data, initial)[:, i].std()))
+    x = inner_signal(model, data, initial)[:, i]
+    x -= x.mean()  # in place, since the record may fill much of the memory
+    return _log(math.sqrt(x @ x / len(x)))
 
 
 def _log_peak(link: str, j: int, model: Chain) -> float:
