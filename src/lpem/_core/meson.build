@@ -7,6 +7,7 @@ modules = [
   'callback',
   'ensemble',
   'ldl',
+  'longarx',
   'stacked',
 ]
 foreach name : modules

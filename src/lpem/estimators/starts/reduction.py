@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lpem.estimators.starts.approximation import normal_equations, solve_normal
+from lpem._core.longarx import lagged_gram, reweighted
+from lpem.estimators.starts.approximation import solve_normal
 from lpem.signals import Array
 
 Spectrum: TypeAlias = NDArray[np.complex128]
@@ -45,8 +46,8 @@ class LongArx:
         self.variance = max(total - coefficients @ moment, 1e-10 * total, 1e-300) / spare
         self.shifts, share = _grid(taps)
         a, *b = coefficients.reshape(1 + nu, taps)
-        self.A = 1 - self.shifts[:, 1:] @ a
-        self.G = [self.shifts[:, :-1] @ one / self.A for one in b]
+        self.A = 1 - a @ self.shifts[1:]
+        self.G = [one @ self.shifts[:-1] / self.A for one in b]
         #: The weight of an error in H, and in each G, at each frequency.
         self.unit = np.sqrt(share * self.count)
         self.excitation = [
@@ -57,76 +58,55 @@ class LongArx:
     def transfer(self, i: int, nb: int, starts: Array, whitened: bool = True) -> Reduced:
         """[f, b] with B/F near G_i, from each row of `starts` as F's coefficients."""
         weight = self.excitation[i] * (np.abs(self.A) if whitened else 1.0)
-        past, G = self.shifts[:, 1 : starts.shape[1] + 1], self.G[i][:, None]
-        columns = np.hstack([G * past, -self.shifts[:, :nb], G])
-        return _minimise(columns * weight[:, None], past, starts)
+        past, G = self.shifts[1 : starts.shape[1] + 1], self.G[i]
+        return _minimise(np.vstack([G * past, -self.shifts[:nb], G]) * weight, past, starts)
 
     def armax(self, na: int, nbs: list[int], starts: Array) -> Reduced:
         """[c, a, b_0, ...] for A y = Σ B_i u_i + C e. With no `nbs`, C/A is near H alone."""
-        nc, size = starts.shape[1], len(self.A)
-        columns = np.zeros((1 + len(nbs), size, nc + na + sum(nbs) + 1), complex)
+        nc = starts.shape[1]
+        past, first = self.shifts[1 : nc + 1], nc + na
+        columns = np.zeros((first + sum(nbs) + 1, 1 + len(nbs), len(self.A)), complex)
         # e drives the error (A H − C)/C, and u_i the error (A G_i − B_i)/C.
-        H = 1 / self.A
-        columns[0, :, :nc] = -self.shifts[:, 1 : nc + 1]
-        columns[0, :, nc : nc + na] = H[:, None] * self.shifts[:, 1 : na + 1]
-        columns[0, :, -1] = H - 1
-        columns[0] *= self.unit[:, None]
-        first = nc + na
-        for part, G, weight, nb in zip(columns[1:], self.G, self.excitation, nbs, strict=False):
-            part[:, nc : nc + na] = G[:, None] * self.shifts[:, 1 : na + 1]
-            part[:, first : first + nb] = -self.shifts[:, :nb]
-            part[:, -1] = G
-            part *= weight[:, None]
+        responses = np.array([1 / self.A, *self.G[: len(nbs)]])
+        columns[nc:first], columns[-1] = self.shifts[1 : na + 1, None] * responses, responses
+        columns[:nc, 0] = -past
+        columns[-1, 0] -= 1
+        for i, nb in enumerate(nbs, 1):
+            columns[first : first + nb, i] = -self.shifts[:nb]
             first += nb
-        past = np.tile(self.shifts[:, 1 : nc + 1], (len(columns), 1))
-        return _minimise(columns.reshape(len(past), -1), past, starts)
+        columns *= np.array([self.unit, *self.excitation[: len(nbs)]])
+        return _minimise(columns.reshape(len(columns), -1), past, starts)
 
     def _amplitude(self, gram: Array) -> Array:
         """An input's amplitude spectrum over the noise's, from an autoregression on its lags."""
         a = solve_normal(gram[1:, 1:], gram[0, 1:])
         power = max(gram[0, 0] - a @ gram[0, 1:], 1e-12 * gram[0, 0]) / self.count
-        return np.sqrt(power / self.variance) / np.abs(1 - self.shifts[:, 1:-1] @ a)
+        return np.sqrt(power / self.variance) / np.abs(1 - a @ self.shifts[1:-1])
 
 
 def arx_equations(u: Array, y: Array, seen: Any, taps: int) -> tuple[Array, Array, float]:
     """ΦᵀΦ, Φᵀy and yᵀy of y on its lags 1, ..., taps and each input's lags 0, ..., taps − 1."""
-    y = y - y[seen].mean()
-    regressors = np.column_stack([np.append(0.0, y[:-1]), u - u.mean(axis=0)])
-    y = y * seen
-    return *normal_equations(regressors, y, seen, taps), float(y @ y)
+    signals = np.ascontiguousarray(np.vstack([y, u.T]))
+    signals -= signals.mean(axis=1, keepdims=True)  # an operating point would cost digits
+    # With the inputs one sample ahead, every signal's regressors are lags 1, ..., taps.
+    signals[1:, :-1] = signals[1:, 1:]
+    k, gram = len(signals), lagged_gram(signals, seen.view(np.uint8), taps + 1)
+    blocks = gram.reshape(k, taps + 1, k, taps + 1)
+    return blocks[:, 1:, :, 1:].reshape(k * taps, -1), blocks[0, 0, :, 1:].ravel(), gram[0, 0]
 
 
 @lru_cache(maxsize=8)
 def _grid(taps: int) -> tuple[Spectrum, Array]:
-    """e^{−iωk} for k ≤ taps, and each ω's share of (0, π). Slow poles get a finer grid."""
+    """e^{−iωk} for k ≤ taps by rows, and each ω's share of (0, π). Slow poles get a finer grid."""
     edges = np.linspace(0, 1, max(128, 4 * taps) + 1)
     edges *= 1.1 * edges / (edges + 0.1)
     omega = np.pi * (edges[1:] + edges[:-1]) / 2
-    return np.exp(-1j * np.outer(omega, np.arange(taps + 1))), np.diff(edges)
+    return np.exp(-1j * np.outer(np.arange(taps + 1), omega)), np.diff(edges)
 
 
 def _minimise(columns: Spectrum, past: Spectrum, starts: Array) -> Reduced:
-    """Minimise ‖columns [θ, 1] / D‖², where D = 1 + past θ[:m], from each start for θ[:m].
-
-    With D frozen the problem is linear (Sanathanan and Koerner).
-    """
-    m, p = starts.shape[1], columns.shape[1] - 1
-    real = np.vstack([columns.real, columns.imag])
-    scale = np.sqrt(np.einsum("kp,kp->p", real, real)) + 1e-150
-    real /= scale
-    across, ridge = real.T.copy(), 1e-13 * np.eye(p)
-    theta, back = np.ones((len(starts), p + 1)), scale[-1] / scale[:-1]
-
-    def weights(denominators: Array) -> Array:
-        w = 1 / (np.abs(1 + denominators @ past.T) ** 2 + 1e-24)
-        return np.hstack([w, w])
-
-    w = weights(starts)
-    for _ in range(_ITERATIONS if m else 1):
-        gram = (across * w[:, None]) @ real
-        gram = gram[:, :p, :p] * (1 + ridge) + 1e-200 * ridge, gram[:, :p, p:]
-        theta[:, :p] = -np.linalg.solve(*gram)[..., 0]
-        w = weights(theta[:, :m] * back[:m])
-    misfit = np.sum((theta @ across) ** 2 * w, axis=1) * scale[-1] ** 2
+    """Minimise ‖[θ, 1] columns / D‖², where D = 1 + θ[:m] past, from each start for θ[:m]."""
+    steps = _ITERATIONS if len(past) else 1
+    theta, misfit = reweighted(columns.view(float), past.view(float), starts, steps)
     order = np.argsort(misfit)
-    return Reduced(theta[order, :p] * back, misfit[order], m)
+    return Reduced(theta[order], misfit[order], len(past))

@@ -1,0 +1,6 @@
+from typing import Any
+
+from lpem.signals import Array
+
+def lagged_gram(z: Array, seen: Any, lags: int) -> Array: ...
+def reweighted(columns: Array, past: Array, starts: Array, steps: int) -> tuple[Array, Array]: ...
