@@ -51,8 +51,8 @@ class Noise(Block):
         if len(filters) != n or not all(isinstance(h, TF) for h in filters):
             raise TypeError(f"H must be a TF or a list of {n}, one for each channel, not {H!r}")
         terms = {}
-        for i, j in zip(*np.tril_indices(n), strict=True):
-            if not mirrored(matrix[i, j], matrix[j, i]):
+        for i, j in ((row, column) for row in range(n) for column in range(row + 1)):
+            if i != j and not mirrored(matrix[i, j], matrix[j, i]):
                 raise ValueError(f"var is not symmetric: [{i}][{j}] differs from [{j}][{i}]")
             terms["var" if n == 1 else f"var[{i}][{j}]"] = matrix[i, j]
         for i, h in enumerate(filters):

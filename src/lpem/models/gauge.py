@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from lpem._core.poles import settling_time
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Polynomial, Sigmoid
 from lpem.blocks.param import Coefficient, Param
@@ -361,6 +362,8 @@ def reflected(model: Chain) -> Chain:
         H = noise.filters[0]
         num = H.values[: H.nb]
         if not _has_param(H.num_terms) or np.isnan(num).any() or not num[0]:
+            continue
+        if settling_time(num) >= 0:
             continue
         zeros = np.roots(num)
         outside = np.abs(zeros) > 1

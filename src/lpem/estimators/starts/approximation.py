@@ -75,7 +75,7 @@ def impulse_response(u: Array, y: Array, taps: int) -> Array:
         return np.zeros((taps, nu))
     u_size, y_size = np.where(np.ptp(u, axis=0) > 0, u.std(axis=0), np.inf), y[seen].std()
     u, y = (u - u.mean(axis=0)) / u_size, np.where(seen, y - y[seen].mean(), 0.0) / y_size
-    gram, moment = normal_equations(u, y, seen, taps)
+    gram, moment = _normal_equations(u, y, seen, taps)
 
     def posterior(rate: float, noise: float) -> tuple[float, Array, float]:
         spread = np.tile(np.sqrt(1 - rate * rate) * rate ** np.arange(taps), nu)
@@ -91,7 +91,7 @@ def impulse_response(u: Array, y: Array, taps: int) -> Array:
     return min(fits, key=lambda fit: fit[0])[1].reshape(nu, taps).T * y_size / u_size
 
 
-def normal_equations(u: Array, y: Array, seen: Any, taps: int) -> tuple[Array, Array]:
+def _normal_equations(u: Array, y: Array, seen: Any, taps: int) -> tuple[Array, Array]:
     """ΦᵀΦ and Φᵀy of the centred lags of u over the rows `seen`, without forming Φ."""
     nu, size = u.shape[1], fft.next_fast_len(len(u) + taps, real=True)
     spectra = fft.rfft(np.vstack([u.T, y, seen]), size)

@@ -19,6 +19,7 @@ from lpem.errors import Infeasible
 from lpem.estimators.objective import Objective
 from lpem.estimators.starts import approximation as approx
 from lpem.estimators.starts.reduction import LongArx, Reduced, arx_equations
+from lpem.models.gauge import normalise
 from lpem.models.linear import LinearModel, OutputOrders
 from lpem.models.point import Criterion
 from lpem.signals import Array, Data, Experiment, generator
@@ -110,8 +111,8 @@ def _best_refined(
         except Infeasible:
             continue
         if found.at.value < lowest:
-            constant, matrix = parameters.affine(terms)
-            lowest, best = found.at.value, (constant + matrix @ found.theta).tolist()
+            invertible, _ = normalise(model.valued(parameters.mapping(found.theta)), data, initial)
+            lowest, best = found.at.value, [float(term) for term in invertible.output_terms(0)]
     return best
 
 
@@ -189,7 +190,7 @@ class _Record:
             choices.append(_distinct(fits))
             misfit += fits.misfit[0]
         guesses = []
-        for k in range(max(map(len, [noises, *choices]))):
+        for k in range(max([len(noises), *map(len, choices)])):
             thetas = [choice[k % len(choice)] for choice in choices]
             guesses.append(self._transfers(thetas, *noises[k % len(noises)], long.variance))
         return guesses, misfit
