@@ -22,7 +22,7 @@ cdef struct Kalman:
     double* next      # rows
     double* W
     double* diagonal  # of P, a step earlier
-    double* gains     # [channel][rows], with the pivot λ on the diagonal
+    double* gains     # [channel][ld]
     double* prior     # [channel][channel]: the block of Λ
     # A system without w has constant gains once P has converged.
     Py_ssize_t calm, steady_at
@@ -78,6 +78,23 @@ cdef inline void product(
             (<vec*>(out + i * ld))[2 * j], (<vec*>(out + i * ld))[2 * j + 1] = left, right
 
 
+cdef inline void dense_product(System* s, const double* W, double* Z) noexcept nogil:
+    """Z = W Mᵀ + Q for rows of two vectors, where zeros cost less than turning W round."""
+    cdef Py_ssize_t i, j, k
+    cdef const vec* turned = <vec*>s.turned
+    cdef const double* rows
+    cdef vec total[8]
+    for i in range((s.rows + 3) // 4):
+        rows = W + 8 * i * WIDTH + s.ny
+        for k in range(8):
+            total[k] = (<vec*>s.Q)[8 * i + k]
+        for j in range(s.r):
+            for k in range(8):
+                total[k] += rows[k // 2 * 2 * WIDTH + j] * turned[2 * j + k % 2]
+        for k in range(8):
+            (<vec*>Z)[8 * i + k] = total[k]
+
+
 cdef inline void dual_product(System* s, const vec* source, bint second, vec* out) noexcept nogil:
     """The first product, out = (M·source)ᵀ, or the lower triangle of out = M·source + Q."""
     cdef Py_ssize_t i, j, k, e, ld = s.ld
@@ -109,9 +126,13 @@ cdef inline void congruence(System* s, int n, number* P, number* W, number* Z) n
         if number is double:
             # P's rows are read from the start of Z's, so that they are aligned.
             product(s, P - s.ny, NULL, W)
+            if s.turned != NULL:
+                dense_product(s, W, Z)
+                return
             for i in range(s.r):
                 for j in range(padded(s.rows) // WIDTH):
-                    (<vec*>(W + (s.ld + i) * s.ld))[j] = strided(W + j * WIDTH * s.ld + s.ny + i, s.ld)
+                    k = j * WIDTH * s.ld + s.ny + i
+                    (<vec*>(W + (s.ld + i) * s.ld))[j] = strided(W + k, s.ld)
             product(s, W + s.ld * s.ld, s.Q, Z)
         else:
             dual_product(s, P, False, W)
@@ -144,8 +165,8 @@ cdef inline bint absorb(
     pivot = reciprocal(pivot)
     if number is double:
         if whole:
-            for i in range(channel + 1, rows):
-                gains[i] = pivot * Z[channel * ld + i]
+            for j in range(padded(rows) // WIDTH):
+                (<vec*>gains)[j] = pivot * (<vec*>(Z + channel * ld))[j]
             for j in range(padded(rows) // WIDTH):
                 for i in range(channel + 1, rows):
                     (<vec*>(Z + i * ld))[j] -= gains[i] * (<vec*>(Z + channel * ld))[j]
@@ -166,15 +187,23 @@ cdef inline void correct(
     cdef System* s = &kf.system
     cdef int i, j, e, ny = s.ny if n < 0 else 1, rows = s.rows if n < 0 else n + 1
     cdef Py_ssize_t at
-    cdef column total, error
+    cdef column total, entry, error
     cdef number* M = <number*>s.M
-    for i in range(rows):
+    cdef bint dense = n < 0 and sizeof(column) == sizeof(double) and s.turned != NULL
+    cdef vec left = ZERO, right = ZERO
+    if dense:
+        for j in range(s.r):
+            left += value(x[j]) * (<vec*>s.turned)[2 * j]
+            right += value(x[j]) * (<vec*>s.turned)[2 * j + 1]
+        (<vec*>next)[0], (<vec*>next)[1] = left, right
+    for i in range(0 if dense else rows):
         total = 0.0 * unit
         if n < 0:
             for e in range(s.starts[i], s.starts[i + 1]):
                 total += times(M[i * s.ld + s.used[e]], x[s.used[e]])
         for j in range(n):
-            total += times(M[i * s.ld + j], x[j])
+            entry = times(M[i * s.ld + j], x[j])
+            total = total + entry if j else entry
         next[i] = total
     for j in range(1 if c.sequential or ny == 1 else 0, 2):
         for i in range(ny):
@@ -190,7 +219,7 @@ cdef inline void correct(
                     scatter(c.e + at, &kf.group, error)
             if j and c.seen[t * ny + i]:
                 for e in range(i + 1, rows):
-                    next[e] += times(gains[i * rows + e], error)
+                    next[e] += times(gains[i * s.ld + e], error)
     for i in range(rows - ny):
         x[i] = next[ny + i]
 
@@ -231,10 +260,9 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
                 for j in range(i + 1):
                     prior[i * ny + j] = prior[j * ny + i] = Z[i * ld + j]
             for i in range(ny):
-                gains[i * rows + i] = Z[i * ld + i]
                 if c.seen[t * ny + i]:
                     entry = prior[i * ny + i]
-                    if not absorb(Z, rows, ld, i, value(entry), gains + i * rows, whole):
+                    if not absorb(Z, rows, ld, i, value(entry), gains + i * ld, whole):
                         return t
             if s.nx == 0 and kf.steady_at < 0:
                 moving = not complete
@@ -250,7 +278,9 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
                 for j in range(i + 1):
                     P[i * ld + j] = P[j * ld + i] = Z[(ny + i) * ld + ny + j]
         for i in range(ny):
-            entry = gains[i * rows + i] if c.sequential else prior[i * ny + i]
+            entry = prior[i * ny + i]
+            if c.sequential and i:
+                entry = Z[i * ld + i]  # the pivot
             scatter(c.var + (t * ny + i) * c.g_stride, &kf.group, entry)
         if c.blocks != NULL:
             for i in range(ny * ny):
@@ -323,8 +353,8 @@ cdef int make_kalman(Kalman* kf, Arena arena, int width, int stride) except -1:
     """Allocate for a built system, with `width` doubles in a number and signals `stride` long."""
     cdef System* s = &kf.system
     kf.signals = 1 if width > 1 or stride == 1 else stride // WIDTH
-    kf.x, kf.next = arena.take(s.r * max(width, stride)), arena.take(s.rows * WIDTH)
+    kf.x, kf.next = arena.take(s.r * max(width, stride)), arena.take(s.ld * WIDTH)
     kf.W, kf.diagonal = arena.take(s.ld * s.ld * max(width, 2)), arena.take(s.rows)
-    kf.gains, kf.prior = arena.take(s.ny * s.rows * width), arena.take(s.ny * s.ny * width)
+    kf.gains, kf.prior = arena.take(s.ny * s.ld * width), arena.take(s.ny * s.ny * width)
     kf.steady_at = -1
     return 0

@@ -24,7 +24,7 @@ cdef bint inside(const double[:] a, double radius, double* work) noexcept nogil:
 
 def settling_time(const double[:] a):
     """Samples until the impulse response of 1/a(q) is down to rounding; -1 if it never is."""
-    cdef Py_ssize_t i, order = a.shape[0] - 1, poles = order
+    cdef Py_ssize_t _, order = a.shape[0] - 1, poles = order
     cdef double middle, slow = log(1e-10), fast = log(10.0)  # brackets log(−log radius)
     while poles and a[poles] == 0:
         poles -= 1
@@ -34,7 +34,7 @@ def settling_time(const double[:] a):
     if work == NULL:
         raise MemoryError
     cdef bint stable = inside(a, exp(-exp(slow)), work)
-    for i in range(9 if stable else 0):
+    for _ in range(9 if stable else 0):
         middle = 0.5 * (slow + fast)
         if inside(a, exp(-exp(middle)), work):
             slow = middle

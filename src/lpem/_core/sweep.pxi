@@ -364,7 +364,8 @@ cdef class Sweep:
                     i = (self.c.count - self.count) * ny * ny
                     unpad(self.c.blocks + i, self.count * ny * ny, 1, 0, &var_out[self.time, 0, 0])
                 else:
-                    unpad(self.var, self.count * ny, self.var_step, var_lanes, &var_out[self.time, 0, 0])
+                    i = self.count * ny
+                    unpad(self.var, i, self.var_step, var_lanes, &var_out[self.time, 0, 0])
         return e, var
 
     cdef Kalman* with_passive(self, int count) except NULL:
@@ -415,5 +416,7 @@ cdef class Sweep:
                     for j in range(ny):
                         out[at + i, at + j] = kf.prior[i * ny + j]
                     for j in range(kf.system.r):
-                        kf.kept[<Py_ssize_t>j * kf.passive + at + i] = kf.system.Z[(ny + j) * kf.system.ld + i]
+                        kf.kept[<Py_ssize_t>j * kf.passive + at + i] = (
+                            kf.system.Z[(ny + j) * kf.system.ld + i]
+                        )
         return result

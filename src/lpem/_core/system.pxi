@@ -2,15 +2,16 @@
 #
 #     [y; x'] = M(t) x + noise(t),   cov(noise) = Q(t)
 #
-# By Mehler's formula, cov(zᵢ, zⱼ) = Σₖ gₖ(i) gₖ(j) ρᵢⱼᵏ for z = f(m + w). The terms k ≤ `exact` come
-# from lifted states, the Wick powers of w's state. The others die out sooner, and are kept over
-# `band` lags by a window that holds the last values of z. The window delays y by `band` steps.
+# By Mehler's formula, cov(zᵢ, zⱼ) = Σₖ gₖ(i) gₖ(j) ρᵢⱼᵏ for z = f(m + w). The terms k ≤ `exact`
+# come from lifted states, the Wick powers of w's state. The others die out sooner, and are kept
+# over `band` lags by a window that holds the last values of z. The window delays y by `band` steps.
 #
 # States, in order: lifted, window, G2's, v's.
 
 cdef struct Term:
     # target[position] gets weights[term] · inputs[source]
     int position, source
+    int turned  # the position in the transposed matrix
 
 
 cdef struct System:
@@ -20,6 +21,7 @@ cdef struct System:
     Source w, v
     Powers powers
     double* M
+    double* turned  # Mᵀ, kept only where a row of plain numbers is two vectors; else NULL
     int* starts    # the nonzero columns of row i are used[starts[i]:starts[i + 1]]
     int* used
     double* Q
@@ -116,21 +118,27 @@ cdef void refresh(System* s, number one) noexcept nogil:
     memcpy(s.Q, Q, s.rows * s.ld * sizeof(number))
 
 
-cdef inline void vary(System* s, const double* g, int stride, Group* group, number one) noexcept nogil:
+cdef inline void vary(
+    System* s, const double* g, int stride, Group* group, number one
+) noexcept nogil:
     """Set M and Q for the sample whose columns are the jets g."""
     cdef int i
+    cdef number entry
     if s.clock <= s.settled:
         refresh(s, one)
     for i in range(s.varying):
-        (<number*>s.M)[s.m_terms[i].position] = mul(
-            (<number*>s.m_weights)[i], gather(g + s.m_terms[i].source * stride, group, one)
-        )
+        entry = gather(g + s.m_terms[i].source * stride, group, one)
+        entry = (<number*>s.M)[s.m_terms[i].position] = mul((<number*>s.m_weights)[i], entry)
+        if s.turned != NULL:
+            s.turned[s.m_terms[i].turned] = value(entry)
     if s.banded:
         vary_band(s, g, stride, group, one)
     s.clock += 1
 
 
-cdef void vary_band(System* s, const double* g, int stride, Group* group, number one) noexcept nogil:
+cdef void vary_band(
+    System* s, const double* g, int stride, Group* group, number one
+) noexcept nogil:
     cdef int i, a, b, lag, k, slot, nx = s.nx, columns = s.columns
     cdef number total
     cdef number* now
@@ -187,9 +195,9 @@ cdef int make_system(
     s.r = s.nx * (s.powers.count - 1 + s.band) + filtered + s.v.size
     s.rows = s.ny + s.r
     s.ld = (s.rows + 3) // 4 * 4 if width > 1 else 2 * padded((s.rows + 1) // 2)
-    s.M, s.Z = arena.take(s.rows * s.ld * width), arena.take((s.rows + 1) * s.ld * width)
+    s.M, s.Z = arena.take(s.rows * s.ld * width), arena.take((s.ld + 1) * s.ld * width)
     s.P = s.Z + s.ny * (s.ld + 1) * width
-    s.Q, s.fixed = arena.take(s.rows * s.ld * width), arena.take(s.rows * s.ld * width)
+    s.Q, s.fixed = arena.take(s.ld * s.ld * width), arena.take(s.rows * s.ld * width)
     s.lifted = arena.take(s.powers.count * s.powers.count * width)
 
     # v = before·x + direct·e
@@ -214,11 +222,15 @@ cdef int make_system(
     # Mark the varying entries, so that the search for nonzeros finds them.
     for i in range(s.varying):
         M[s.m_terms[i].position] = one
+    if width == 1 and s.ld == 2 * WIDTH and s.rows > 5:
+        s.turned = arena.take(s.ld * s.ld)
     s.starts, s.used = arena.take_ints(s.rows + 1), arena.take_ints(s.rows * s.r)
     a = 0
     for i in range(s.rows):
         for j in range(s.r):
             if nonzero(M + i * s.ld + j):
+                if s.turned != NULL:
+                    s.turned[j * s.ld + i] = value(M[i * s.ld + j])
                 s.used[a] = j
                 a += 1
         s.starts[i + 1] = a
@@ -249,7 +261,8 @@ cdef int connect(
         lead = load[target] = gather(jets + row * stride, group, one)
         for i in range(order):
             pole = gather(jets + (row + order + 2 + i) * stride, group, one)
-            load[s.ny + state + i] = gather(jets + (row + 1 + i) * stride, group, one) - mul(pole, lead)
+            load[s.ny + state + i] = gather(jets + (row + 1 + i) * stride, group, one)
+            load[s.ny + state + i] -= mul(pole, lead)
             M[(s.ny + state + i) * s.ld + state] = -pole
             M[(s.ny + state + i - 1 if i else target) * s.ld + state + i] = one
         state += order
@@ -268,7 +281,8 @@ cdef int connect(
             for i in range(rows):
                 M[i * s.ld + window + (a + 1) * band - lag] = load[lag * rows + i]
         row = a * (count - 1) - 1
-        lift(&s.powers, s.w.order, <number*>s.w.A + a * s.w.order * (s.w.size + 1), s.w.size, lifted, one)
+        other = <number*>s.w.A + a * s.w.order * (s.w.size + 1)
+        lift(&s.powers, s.w.order, other, s.w.size, lifted, one)
         for i in range(1, count):
             for j in range(1, count):
                 M[(s.ny + row + i) * s.ld + row + j] = lifted[i * count + j]
@@ -278,7 +292,9 @@ cdef int connect(
             for j in range(s.powers.begins[k], s.powers.begins[k + 1]):
                 for i in range(rows):
                     if nonzero(load + i) and nonzero(lifted + j * count + j):
-                        s.m_terms[s.varying] = Term(i * s.ld + row + j, a * s.columns + k)
+                        s.m_terms[s.varying] = Term(
+                            i * s.ld + row + j, a * s.columns + k, (row + j) * s.ld + i
+                        )
                         (<number*>s.m_weights)[s.varying] = mul(load[i], lifted[j * count + j])
                         s.varying += 1
     if s.columns == s.exact + 1:
@@ -299,7 +315,7 @@ cdef int connect(
                     # An older z has no entry of its own that gives the mirrored term.
                     for mirror in range((2 if lag else 1) if nonzero(other + j) else 0):
                         row = j * s.ld + i if mirror else i * s.ld + j
-                        s.q_terms[s.banded] = Term(row, a * nx * (band + 1) + k)
+                        s.q_terms[s.banded] = Term(row, a * nx * (band + 1) + k, 0)
                         (<number*>s.q_weights)[s.banded] = mul(load[i], other[j])
                         s.banded += 1
     return 0

@@ -60,7 +60,9 @@ cdef class Table:
         self.tops[cells - 1], self.rates[0] = INFINITY, 1
         return 0
 
-    cdef inline void put(self, Py_ssize_t column, int power, const double* jet, int size) noexcept nogil:
+    cdef inline void put(
+        self, Py_ssize_t column, int power, const double* jet, int size
+    ) noexcept nogil:
         cdef int i, n = self.degree + 1
         cdef double* start = self.jets + column * n * self.stride + power * WIDTH
         self.values[column * n + power], self.slopes[column * n + power] = jet[0], power * jet[0]

@@ -175,7 +175,7 @@ class Model(Immutable, ABC):
         *,
         initial: str | None = None,
     ) -> tuple[Any, Any]:
-        """`(mean, var)` of the outputs after the record, for `u_future` or, with no input, `steps`."""
+        """`(mean, var)` beyond the record, for `u_future` or, with no input, for `steps`."""
         data = _with_outputs(u, y)
         point = self.point(data, initial)
         means, variances = [], []

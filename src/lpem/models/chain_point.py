@@ -40,7 +40,7 @@ _MAX_WARM_UP = 2**18  # samples over which the noise in G2 is brought to its ste
 
 
 class ChainPoint(Point):
-    """The moments of a chain. A start state lists the `zi` of `lfilter` for G1's filters, then G2's."""
+    """The moments of a chain. A start state lists `lfilter`'s `zi` for G1, then for G2."""
 
     #: The inputs that the point will see, if known: they tell where a user's f is evaluated.
     data: Data | None = None

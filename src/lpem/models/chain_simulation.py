@@ -19,7 +19,7 @@ def realise(
 ) -> Array:
     """y (N, ny), without noise if `rng` is None. `quiet` is the chain without w and v."""
     samples = len(experiment)
-    if links.f and (rng is not None and links.w or quiet.initial == "zero"):
+    if links.f and ((rng is not None and links.w) or quiet.initial == "zero"):
         y = _through_f(links, quiet, experiment, rng)
     else:
         y = quiet.mean(experiment).value

@@ -104,7 +104,7 @@ def choose(
 
 
 def _errors(channel: Channel) -> tuple[Array, Array]:
-    """Relative errors: `cut[K]` without the terms beyond K; `tails[K, b]` without them beyond lag b."""
+    """Relative errors without the terms beyond K: `cut[K]`, and beyond lag b `tails[K, b]`."""
     energy, correlation, floor = channel
     terms = energy[:, None] * np.cumprod(
         np.broadcast_to(correlation, (len(energy), len(correlation))), axis=0

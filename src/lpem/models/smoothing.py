@@ -46,7 +46,7 @@ class Smoothed:
         self.scale = self.scale or 1.0
 
     def table(self) -> kernels.Table | None:
-        """The whole line, unless f is the user's own: the others are straight beyond their breaks."""
+        """The whole line, unless f is the user's: the others are straight beyond their breaks."""
         if isinstance(self.f, Function):
             return None
         return self._tabulate(self._breaks, self.scale, self._extent)
