@@ -273,7 +273,7 @@ cdef int connect(
         for i in range(rows):
             k += nonzero(loads + (a * (band + 1) + band) * rows + i)
         load_terms = max(load_terms, k, 1)
-    s.m_terms = <Term*>arena.take(load_terms * window)
+    s.m_terms = <Term*>arena.take_ints(3 * load_terms * window)
     s.m_weights = arena.take(load_terms * window * width)
     for a in range(nx):
         load = loads + a * (band + 1) * rows
@@ -301,7 +301,7 @@ cdef int connect(
         return 0
 
     k = 2 * nx * nx * (load_terms * load_terms + band)
-    s.q_terms, s.q_weights = <Term*>arena.take(k), arena.take(k * width)
+    s.q_terms, s.q_weights = <Term*>arena.take_ints(3 * k), arena.take(k * width)
     s.history = arena.take((band + 1) * nx * s.columns * width)
     s.lagged = arena.take((band + 1) * nx * s.w.size * width)
     s.rho = arena.take(nx * nx * (band + 1) * s.columns * width)
