@@ -40,7 +40,7 @@ def test_ol_wqpem_with_coloured_process_noise(benchmark):
 
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_nineteen_random_systems_in_twenty(benchmark, structure):
-    seeds = range(10_000, 10_100)
+    seeds = range(20_000, 20_100)
     problems = [random_problem(structure, CURVES[seed % len(CURVES)], seed) for seed in seeds]
     ratios = benchmark.pedantic(lambda: np.array([cost_ratio(one) for one in problems]), rounds=1)
     benchmark.extra_info["reached"] = int(np.count_nonzero(ratios <= 1))

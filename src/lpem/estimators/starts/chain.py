@@ -24,7 +24,7 @@ _FINAL_SAMPLES = 2**17
 _ROUNDS = ((4, 6), (6, 4), (15, 3))
 _FINAL_ROUNDS = ((5, 2), (15, 2))
 _RESPLITS = 3
-_CONSENSUS = 5  # different starts that end at the best cost, and so end the search
+_CONSENSUS = 5  # different starts that end at the best cost, after which fewer challengers run
 
 
 def chain_candidates(model: Chain, data: Data, initial: str) -> list[Chain]:
@@ -52,10 +52,9 @@ def _searched(model: Chain, data: Data, initial: str) -> Chain:
     survivors = _survivors(surrogate)
     close = [one for one in survivors if one.cost <= 1.05 * survivors[0].cost + 30 * one.unit]
     part, mode = excerpt(data, initial, _FINAL_SAMPLES)
-    finalists = [
-        _finished(transferred(surrogate, chain, data), part, mode)
-        for chain in surrogate.distinct([one.model for one in close])
-    ]
+    chains = surrogate.distinct([one.model for one in close])
+    chains = [*surrogate.without_hidden_modes(chains[0]), *chains]
+    finalists = [_finished(transferred(surrogate, chain, data), part, mode) for chain in chains]
     if len(finalists) == 1:
         return finalists[0]
     return tournament((Entrant(one, part, mode) for one in finalists), _FINAL_ROUNDS)[0].model
@@ -75,10 +74,11 @@ def _survivors(surrogate: Surrogate) -> list[Entrant]:
     field = tournament(entrants, _ROUNDS)
     agreeing = sum(one.cost <= field[0].cost + 10 * field[0].unit for one in entrants)
     # The nonlinearity sharpens the winner's poles and zeros, so sharing them out anew can pay.
-    for _ in range(_RESPLITS if sketcher.single_path and agreeing < _CONSENSUS else 0):
+    for _ in range(_RESPLITS if sketcher.single_path else 0):
         winner, links = field[0], field[0].model.links
         sketches = sketcher.resplit(Filter.of(links.G1[0][0]), Filter.of(links.G2[0][0]))
-        challengers = tournament(entered(sketches[: FIELD // 2]), _ROUNDS[:1])
+        count = FIELD // 2 if agreeing < _CONSENSUS else FIELD // 4
+        challengers = tournament(entered(sketches[:count]), [(4, count - 1)])
         field = tournament(field + challengers, _ROUNDS[1:])
         if field[0].cost > winner.cost - 3 * winner.unit:
             break

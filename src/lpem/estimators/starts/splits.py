@@ -58,8 +58,28 @@ def pole_splits(den: Array, first: int, second: int) -> list[tuple[Array, Array]
 
 def zero_choices(num: Array, most: int) -> list[Array]:
     """Numerators of unit norm made from up to `most` of the zeros of `num`."""
-    choices = [product(chosen) for chosen, _ in _subsets(factors(num), 0, most)]
+    parts = []
+    for part in factors(num):  # a pair near the real axis may well be two real zeros
+        close = len(part) == 3 and part[1] ** 2 > 3.6 * part[2]
+        parts += [np.array([1, part[1] / 2])] * 2 if close else [part]
+    choices = [product(chosen) for chosen, _ in _subsets(parts, 0, most)]
     return [choice / np.linalg.norm(choice) for choice in choices]
+
+
+def without_cancelled(num: Array, den: Array) -> tuple[Array, Array] | None:
+    """The filter with neutral poles in place of slow ones that a zero cancels; None if none is."""
+    zeros, poles = factors(num), []
+    for pole in factors(den):
+        near = [len(z) == len(pole) and np.abs(z - pole).max() < 0.02 for z in zeros]
+        if any(near) and abs(pole[-1]) > 0.96:
+            del zeros[near.index(True)]
+        else:
+            poles.append(pole)
+    lost = len(den) - len(product(poles))
+    if not lost:
+        return None
+    filler = of_order([], lost)
+    return product([*zeros, filler]), product([*poles, filler])
 
 
 def _subsets(parts: list[Array], low: int, high: int) -> Iterator[tuple[list[Array], list[Array]]]:

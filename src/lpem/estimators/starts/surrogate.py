@@ -18,6 +18,7 @@ from lpem.estimators.starts.approximation import joined, regress
 from lpem.estimators.starts.curves import spread_knots
 from lpem.estimators.starts.shapes import Filter, Shape, fitted_row, is_unknown, through
 from lpem.estimators.starts.sketches import Sketch, Sketcher, alike, features, strongest_mix
+from lpem.estimators.starts.splits import without_cancelled
 from lpem.models.chain import Chain
 from lpem.models.gauge import inner_signal
 from lpem.signals import Array, Data, Experiment
@@ -118,6 +119,26 @@ class Surrogate:
         signals = [inner_signal(chain, self.data, self.initial) for chain in chains]
         twins = [any(alike(x, one) for one in signals[:k]) for k, x in enumerate(signals)]
         return [chain for chain, twin in zip(chains, twins, strict=True) if not twin]
+
+    def without_hidden_modes(self, chain: Chain) -> list[Chain]:
+        """`chain` without its slow poles that a zero cancels, or nothing if it has none.
+
+        The input hardly reaches such a mode, so it serves only to fit noise, by its start state.
+        """
+        links = chain.links
+        G1, G2 = ([[Filter.of(G) for G in row] for row in rows] for rows in (links.G1, links.G2))
+        found = False
+        for rows, shapes in ((G1, self.G1), (G2, self.G2)):
+            for row, row_shapes in zip(rows, shapes, strict=True):
+                for j, shape in enumerate(row_shapes):
+                    if reduced := without_cancelled(row[j].num, row[j].den):
+                        row[j], found = shape.filter(*reduced), True
+        if not found:
+            return []
+        z = self.record.u
+        if links.f0:
+            z = np.column_stack([f(u) for f, u in zip(links.f0, z.T, strict=True)])
+        return [self.completed(Sketch(z, G1, [[G.den for G in row] for row in G2]))]
 
     def _curve(self, f: Nonlinearity, x: Array) -> Nonlinearity:
         """The kind of curve that stands in for `f` on the input `x`."""
