@@ -120,7 +120,7 @@ def as_signal(values: Any, name: str, where: str = "", *, missing: bool = False)
 def as_real(values: Any, name: str) -> Array:
     """Anything array-like as float64. Masked entries become NaN."""
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(np.result_type(values.dtype, np.float64)).filled(np.nan)
+        values = np.ma.filled(values.astype(np.result_type(values.dtype, np.float64)), np.nan)
     try:
         array = np.asarray(values)
         if array.dtype.kind not in "biufO":

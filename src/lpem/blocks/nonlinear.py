@@ -93,10 +93,10 @@ class Polynomial(Nonlinearity):
         return self.values
 
     def evaluate(self, x: Array, c: Array) -> Array:
-        return polynomial.polyval(x, c)
+        return np.asarray(polynomial.polyval(x, c), dtype=float)
 
     def gradient(self, x: Array, c: Array) -> Array:
-        return polynomial.polyvander(x, len(c) - 1).T
+        return np.asarray(polynomial.polyvander(x, len(c) - 1).T, dtype=float)
 
     def breaks(self, c: Array, low: float, high: float) -> Array:
         return np.linspace(low, high, 4 * len(c))

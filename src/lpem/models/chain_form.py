@@ -112,4 +112,4 @@ def _energy(point: ChainPoint, channel: int, data: Data | None, degree: int) -> 
         norms = [float(math.factorial(k)) for k in range(1, degree + 1)]
         return np.append(np.mean(h[:, 1:] ** 2, axis=0) / norms, 0.0)
     columns = Smoothed(f, c[:, None], np.array([sigma**2]), degree).at(m)
-    return np.append(np.mean(columns[:, 1:-1] ** 2, axis=0), max(np.mean(columns[:, -1]), 0.0))
+    return np.append(np.mean(columns[:, 1:-1] ** 2, axis=0), max(float(columns[:, -1].mean()), 0.0))

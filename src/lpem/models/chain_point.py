@@ -88,7 +88,7 @@ class ChainPoint(Point):
         return longest
 
     @cached_property
-    def memory(self) -> int:  # type: ignore[override]
+    def memory(self) -> int:
         rows, time = self.layout.v, sum(self.settling)
         for channel in range(len(rows.onsets)):
             c = np.trim_zeros(

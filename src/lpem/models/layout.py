@@ -32,7 +32,7 @@ class Links(NamedTuple):
         """Every block, in the order of the signal."""
         for link in self[:-1]:
             for entry in link:
-                yield from entry if isinstance(entry, tuple) else (entry,)  # type: ignore[misc]
+                yield from entry if isinstance(entry, tuple) else (entry,)
 
 
 class FilterRows(NamedTuple):

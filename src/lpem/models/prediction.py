@@ -8,6 +8,8 @@ far each time their number doubles.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from lpem.errors import Infeasible
@@ -104,7 +106,8 @@ def _refined(point: Point, past: Experiment, centre: Array, spread: Array, z: Ar
     """The most probable z given the `past`, by Gauss-Newton steps that are halved as needed."""
     if not len(past):
         return z
-    best, step = np.inf, np.zeros_like(z)
+    best: Any = np.inf
+    step: Any = np.zeros_like(z)
     for _ in range(20):
         trial = z + step
         try:

@@ -209,4 +209,4 @@ def _quadrature(m: Array, sigma: Array, bends: Array) -> tuple[Array, Array]:
 def _chebyshev(degree: int) -> tuple[Array, Array]:
     """Interpolation points in (0, 1), and the map from values there to powers on (−1, 1)."""
     points = np.polynomial.chebyshev.chebpts1(degree + 1)
-    return (points + 1) / 2, np.linalg.inv(np.vander(points, increasing=True))
+    return (points + 1) / 2, np.linalg.inv(np.vander(points, increasing=True)).astype(float)

@@ -161,6 +161,18 @@ class _Record:
         theta = approx.solve_normal(gram[used][:, used], moment[used])
         var = max(total - float(theta @ moment[used]), 1e-10 * total, 1e-300) / int(seen.sum())
         a = _monic(-theta[:na])
+        # Under feedback an unstable plant gives bounded data, which no stable model explains.
+        free = np.concatenate([_ONE, -theta[:na]])
+        if na and settling_time(free) < 0 and seen.sum() > 20 * len(used):
+            inverse = np.linalg.pinv(gram[used][:, used], hermitian=True)[:na, :na]
+            pole = max(np.roots(free), key=abs)
+            slope = pole ** np.arange(na - 1, -1, -1) / np.polyval(np.polyder(free), pole)
+            error = math.sqrt(var * abs(slope @ inverse @ slope.conj()))
+            if self.orders.nc == 0 and abs(pole) > 1.01 + 8 * error:
+                raise ValueError(
+                    f"the data call for an unstable plant, with a pole of size {abs(pole):.3g}, "
+                    "but lpem's models are stable; fit the closed loop from its reference instead"
+                )
         return _Guess(_split(theta[na:], nbs), [a] * len(nbs), _ONE, a, var)
 
     def long_arx(self, residual: Array | None = None) -> LongArx:
