@@ -5,6 +5,7 @@ LPEM_DATA=folder python bench/table1.py [--subsets 5] [--figure figure3.png]
 
 import argparse
 import os
+import sys
 import time
 
 import numpy as np
@@ -48,6 +49,7 @@ def row(name, run, tests):
     result = run()
     seconds = time.process_time() - began
     scores = [compared(result, tests[record]).rmse for record in RECORDS]
+    print(f"{name}: {scores[0]:.4f}, {scores[1]:.4f} in {seconds:.1f} s", file=sys.stderr)
     theirs = [f"{x:.4f}" for x in PAPER[name]] if name in PAPER else ["", ""]
     state = "" if result.converged else "not converged"
     return result, (name, *(f"{x:.4f}" for x in scores), *theirs, f"{seconds:.1f}", state)
@@ -63,7 +65,7 @@ def main():
     benchmark = lpem.datasets.wh_process_noise(os.environ["LPEM_DATA"])
     (us, ys), tests = benchmark.estimation, benchmark.test
     runs = {
-        "BLA": lambda: lpem.bla(us, ys, 7, 6),
+        "BLA": lambda: lpem.bla(us, ys, 7, 6, initial="periodic"),
         "BLA + nonlinearity": lambda: with_nonlinearity(us, ys),
         "OE-QPEM, experiment 7": lambda: fit(PAPERS_MODEL, us[6], ys[6], "oe-qpem"),
         "OE-QPEM": lambda: fit(PAPERS_MODEL, us, ys, "oe-qpem"),

@@ -43,7 +43,8 @@ def overview(result: Result, channel: int = 0) -> Figure:
         tests = [partial(panel, channel=channel) for panel in (autocorrelation, *with_input)]
     blocks: list[Callable[..., Any]] = [magnitude, phase] if any(_filters(model)) else []
     blocks += [nonlinearity] if any(_curves(model)) else [poles] if blocks else []
-    rows = [row for row in ([partial(fit, channel=channel)] if tests else [], tests, blocks) if row]
+    top: list[Callable[..., Any]] = [partial(fit, channel=channel)] if tests else []
+    rows = [row for row in (top, tests, blocks) if row]
     if not rows:
         raise ValueError("this result has neither data nor blocks, so there is nothing to plot")
     figure = _figure(12, 3.1 * len(rows))
@@ -113,9 +114,9 @@ def magnitude(result: Result, ax: Axes | None = None) -> Axes:
     ax = _axes(ax)
     for name, G in _filters(result.model):
         gain = bands.frequency_response(G, _OMEGA, _uncertainty(result)).magnitude
-        floor = 1e-6 * gain.value.max() + 1e-300
-        curves = (20 * np.log10(np.maximum(x, floor)) for x in (gain.value, *gain.conf_int()))
-        _banded(ax, _OMEGA, *curves, label=name)
+        size = np.maximum(gain.value, 1e-6 * gain.value.max())
+        decibels = bands.Band(20 * np.log10(size), 20 / np.log(10) * gain.stderr / size)
+        _banded(ax, _OMEGA, decibels.value, *decibels.conf_int(), label=name)
     ax.set_xscale("log")
     return _label(_zoomed(ax), "Gain", "radians a sample", "dB")
 
@@ -300,6 +301,8 @@ def _label(ax: Axes, title: str, x: str, y: str = "correlation", columns: int = 
     ax.set(title=title, xlabel=x, ylabel=y)
     ax.grid(alpha=0.3)
     if ax.get_legend_handles_labels()[0]:
-        # Finding the best place is slow, and warns, among many points.
+        if columns > 1:  # finding the best place among many points is slow, so make room instead
+            low, high = ax.get_ylim()
+            ax.set_ylim(low, high + 0.15 * (high - low))
         ax.legend(fontsize="small", ncols=columns, loc="upper right" if columns > 1 else "best")
     return ax

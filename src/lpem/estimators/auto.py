@@ -106,7 +106,7 @@ def split(
     root = invert(errors)[0]
     unit = free @ (errors.T @ errors @ root)
     _, values, axes = np.linalg.svd(mean.R @ unit, full_matrices=False)
-    size = np.count_nonzero(values**2 > least * INFORMATIVE) if size is None else size
+    size = int(np.sum(values**2 > least * INFORMATIVE)) if size is None else size
     basis, first = unit @ axes[:size].T, errors @ root @ axes[:size].T
     steps = -mean.terms @ basis / values[:size] ** 2 - first
     a, d = np.hsplit(long_run(np.hstack([first, steps]), samples), 2)

@@ -74,7 +74,8 @@ class Gauge(NamedTuple):
             self.pin(basis.T).T * scale[:, None] / length, full_matrices=False
         )
         rank = min(int((values > 1e-9).sum()), len(basis) - len(self.pins))
-        return axes[:, :rank] / scale[:, None]
+        pinned = self.pins[np.count_nonzero(self.pins, axis=1) == 1].any(axis=0)
+        return axes[:, :rank] * (~pinned / scale)[:, None]
 
     def pin(self, rows: Array) -> Array:
         """Slide each row along the free directions until the pins hold."""

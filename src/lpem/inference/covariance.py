@@ -47,7 +47,9 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
     spent = len(theta) - len(blind) + sum(map(len, estimate.starts or ()))
     spare = max(data.observed - spent, 1)
     dof = np.minimum(degrees_of_freedom(terms, len(factor)), spare)
-    finite = factor.T @ factor * ((data.observed - 1) / spare)
+    # The few blocks that carry a variance also pull the fit their way, which hides part of it.
+    leverage = 2 / np.median(dof) if len(dof) else 0.0
+    finite = factor.T @ factor * ((data.observed - 1) / spare * (1 + leverage))
     return Uncertainty(parameters.names, finite, blind, dof)
 
 
@@ -67,7 +69,7 @@ def _influence(estimate: Estimate, scores: Callable[..., Scores], blocks: int) -
             else:
                 both = scores(Criterion.OL_WQPEM, None, ())
                 basis, steps, share = auto.split(estimate, both, found, len(stage.share))
-                share = 1.0 if (stage.share == 1).all() else share
+                share = stage.share if (stage.share == 1).all() else share
                 influence = influence._replace(terms=influence.terms + steps * share @ basis.T)
         except Infeasible:  # as Σ is for data without noise; what the stage fitted stays unknown
             continue

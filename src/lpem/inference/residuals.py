@@ -66,14 +66,15 @@ def normalised(estimate: Estimate) -> Residuals:
             raise Infeasible
         rows = [point.rows(e, Criterion.OL_WQPEM, start) for e, start, _ in records]
         echo, scale = _echo(plain, *records[0][:2]), np.ones(ny)
-        first, start, _ = records[0]
-        predicted = first.y - plain.rows(first, Criterion.OL_QPEM, start).r
+        first, state, _ = records[0]
+        predicted = first.y - plain.rows(first, Criterion.OL_QPEM, state).r
     except Infeasible:
         predicted = means[0]
         rows = [point.rows(e, Criterion.OE_QPEM, start) for e, start, _ in records]
         echo = plain.mean(*records[0][:2], by_state=True).lanes[:, 0]
         scale = np.where(spread > 0, spread, 1.0)
-    r, J = ([part[i][: len(s)] for part, s in zip(rows, seen, strict=True)] for i in (1, 2))
+    r = [part.r[: len(s)] for part, s in zip(rows, seen, strict=True)]
+    J = [part.J[: len(s)] for part, s in zip(rows, seen, strict=True)]
     inputs = [e.u[:n] for e, _, n in records]
     if isinstance(model, Chain) and model.links.f and data.nu:
         drivers = [model.latent(e, initial)[:n] for e, _, n in records]
