@@ -294,3 +294,9 @@ def test_ctrl_c_ends_a_fit(workers):
     )
     with pytest.raises(KeyboardInterrupt):
         lpem.fit(model, [u, u], [y, y], workers=workers)
+
+
+def test_a_spline_on_an_input_with_too_few_levels_is_refused():
+    u = np.random.default_rng(0).choice([3.0, 6.0], 500)
+    with pytest.raises(ValueError, match="only 2 different values"):
+        lpem.fit(lpem.Hammerstein(lpem.Spline.free(8), lpem.TF.free(1, 1)), u, np.roll(u, 1))

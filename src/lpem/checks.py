@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lpem.blocks.nonlinear import Spline
 from lpem.blocks.param import as_number
 from lpem.blocks.tf import TF
 from lpem.estimators import roles
@@ -85,6 +86,22 @@ def check_informative(model: Model, data: Data, initial: str) -> None:
                     f"{_channel('u', channel, data.nu)} is constant, so it excites no dynamics; "
                     'for a step from rest pass initial="zero", and for a time series u=None'
                 )
+    for channel, f in enumerate(links.f0):
+        if isinstance(f, Spline):
+            unknown = int(roles.used_by(model, f.terms).sum())
+            levels = _levels(data, channel, unknown)
+            if levels < unknown:
+                raise ValueError(
+                    f"{_channel('u', channel, data.nu)} takes only {levels} different values, "
+                    f"which cannot tell the {unknown} of a Spline; use at most {levels} knots"
+                )
+
+
+def _levels(data: Data, channel: int, enough: int) -> int:
+    """How many different values an input takes, if that is fewer than `enough`."""
+    if len(np.unique(data.experiments[0].u[:4096, channel])) >= enough:
+        return enough
+    return len(np.unique(np.concatenate([np.unique(one.u[:, channel]) for one in data])))
 
 
 def as_weight(weight: Any, data: Data, initial: str) -> ModelWeight | MatrixWeight | None:

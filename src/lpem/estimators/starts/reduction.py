@@ -43,7 +43,7 @@ class LongArx:
         gram, moment, total = arx_equations(u, y, seen, taps)
         coefficients = solve_normal(gram, moment)
         spare = max(self.count - len(moment), self.count / 4)
-        self.variance = max(total - coefficients @ moment, 1e-10 * total, 1e-300) / spare
+        self.variance = max(total - float(coefficients @ moment), 1e-10 * total, 1e-300) / spare
         self.shifts, share = _grid(taps)
         a, *b = coefficients.reshape(1 + nu, taps)
         self.A = 1 - a @ self.shifts[1:]
