@@ -175,7 +175,7 @@ class _Problem:
         return J
 
     def _scales(self) -> Iterator[float]:
-        """Scales worth a try. The first gives the wanted spread, and suits a family of any width."""
+        """Scales worth a try. The first gives the wanted spread, and suits any flexible f."""
         f, curve = self.f, self.curve
         if curve.scale is not None:
             yield curve.scale

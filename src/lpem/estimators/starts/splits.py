@@ -58,7 +58,7 @@ def pole_splits(den: Array, first: int, second: int) -> list[tuple[Array, Array]
 
 def zero_choices(num: Array, most: int) -> list[Array]:
     """Numerators of unit norm made from up to `most` of the zeros of `num`."""
-    parts = []
+    parts: list[Array] = []
     for part in factors(num):  # a pair near the real axis may well be two real zeros
         close = len(part) == 3 and part[1] ** 2 > 3.6 * part[2]
         parts += [np.array([1, part[1] / 2])] * 2 if close else [part]
