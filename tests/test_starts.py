@@ -203,3 +203,9 @@ def test_the_process_noise_benchmark_finds_the_right_split(data_dir):
     result = lpem.fit(model, us, ys, method="oe-qpem", initial="periodic")
     assert result.converged
     assert np.sqrt(result.cost) <= 0.08730
+
+
+def test_a_trial_whose_noise_is_lost_in_rounding_is_refused():
+    model = Wiener(G1, Saturation(1e20, 1e20 + 1e5), w=Noise(1e-3), v=Noise(1), offset=0)
+    with pytest.raises(ValueError, match="lost in the rounding"):
+        model.mean(U)

@@ -161,6 +161,8 @@ class Smoothed:
         bends = breaks[1::4] if self.f.smooth else breaks
         nodes, weights = _quadrature(m, sigma, bends)
         windows = np.searchsorted(nodes, m[:, None] + sigma[:, None] * [-_REACH, _REACH])
+        if not (windows[:, 1] > windows[:, 0]).all():  # the kernel needs a node in every window
+            raise Infeasible("the process noise is lost in the rounding of the signal it joins")
         samples = np.ascontiguousarray(self._samples(nodes))
         h = kernels.hermite(m, sigma, windows, nodes, weights, samples, terms + 2, second)
         k = np.arange(terms)
