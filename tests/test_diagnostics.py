@@ -77,7 +77,7 @@ def test_select_finds_orders_delay_and_noise_model():
 
 def test_select_leaves_out_what_cannot_be_fitted():
     with pytest.warns(UserWarning, match=r"models\[1\] is left out"):
-        assert len(lpem.select([lpem.arx(1, 1), lpem.arx(1, 1, nk=5000)], U, Y)) == 1
+        assert len(lpem.select([lpem.arx(1, 1), lpem.arx(1, 1, nk=500)], U[:400], Y[:400])) == 1
     with pytest.raises(ValueError, match="empty"):
         lpem.select([], U, Y)
     with pytest.raises(TypeError, match="list of models"):

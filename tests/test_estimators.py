@@ -272,3 +272,14 @@ def test_problem_has_exact_derivatives_and_leads_scipy_to_the_estimate(method, i
     assert problem.value(x + 1) == np.inf
     expected = lpem.fit(square_law(), us, ys, **options).params["theta"]
     assert problem.model(found).params["theta"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("initial", ["zero", "estimate"])
+def test_a_first_sample_that_only_v_disturbs_does_not_collapse_its_variance(initial):
+    G = TF([0, 1], [1, -Param("theta", 0.5, (0, 1))])
+    model = lpem.Wiener(G, lpem.Polynomial([0, 0, 1]), w=Noise(None, G, "zero"))
+    u = np.random.default_rng(8).standard_normal(600)
+    y = model.with_params({"theta": 0.7, "w.var": 1, "v.var": 0.1}).simulate(u, rng=8)
+    result = lpem.fit(model, u, y, initial=initial)
+    assert result.converged
+    assert abs(result.params["v.var"] - 0.1) < 3 * result.stderr["v.var"]

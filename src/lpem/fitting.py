@@ -13,7 +13,7 @@ import numpy as np
 from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
-from lpem.estimators import auto, one_step, pem, roles, saem
+from lpem.estimators import auto, collapse, one_step, pem, roles, saem
 from lpem.estimators.estimate import Estimate, Options, shortened
 from lpem.estimators.solver import MAX_ITER, SOLVERS
 from lpem.estimators.weights import ModelWeight
@@ -184,10 +184,15 @@ def finished(estimate: Estimate) -> Estimate:
         model = _from_a_part(estimate)
     elif options.penalty is None and not isinstance(options.weight, ModelWeight):
         model, shifted, restore = gauge.centred(model, data, initial)
-    if model is not estimate.model or shifted is not data:
+    centred = shifted is not data
+    if model is not estimate.model or centred:
         estimate = replace(estimate, model=model, data=shifted)
-    estimate = METHODS[estimate.method](estimate)
-    if restore is not None and shifted is not data:
+    begun, estimate = estimate, METHODS[estimate.method](estimate)
+    if (fewer := collapse.without_collapsed(estimate)) is not None:
+        estimate = METHODS[begun.method](replace(begun, data=fewer))
+        pairs = zip(data, fewer, strict=True)
+        data = replace(data, experiments=tuple(replace(a, y=a.y + 0 * b.y) for a, b in pairs))
+    if restore is not None and centred:
         estimate = estimate.transformed(restore, data)
     model, pinned = gauge.normalise(estimate.model, data, initial)
     if model is not estimate.model:
