@@ -20,13 +20,15 @@ from lpem.estimators.weights import ModelWeight
 from lpem.models import gauge
 from lpem.models.base import Model
 from lpem.models.likelihood import check_particles
+from lpem.models.point import Criterion
 from lpem.parallel import Workers
 from lpem.progress import Progress
 from lpem.result import ConvergenceWarning, Result
-from lpem.signals import Seed, as_data, check_choice, check_count
+from lpem.signals import Data, Seed, as_data, check_choice, check_count
 
 _HUGE = 400_000  # output values from which the start comes from a fit to a part of the data
 _PART = 100_000
+_PROBE = 8  # iterations on the part that tell whether start values are far off
 
 
 def _after_auto(finish: Callable[[Estimate], Estimate], estimate: Estimate) -> Estimate:
@@ -252,6 +254,25 @@ def _from_a_part(estimate: Estimate) -> Model:
     except ValueError:
         return estimate.model
     try:
+        if method.startswith("oe") and _starts_near(estimate, part):
+            return estimate.model
         return finished(replace(estimate, data=part, method=method)).model
     except Infeasible:
         return estimate.model
+
+
+def _starts_near(estimate: Estimate, part: Data) -> bool:
+    """Whether the model has start values that steps on `part` improve by under 1 % overall.
+
+    From there, a part has only its own noise to offer, and follows that far along any flat valley.
+    """
+    if np.isnan(estimate.theta[~roles.noise_only(estimate.model)]).any():
+        return False
+    options = replace(estimate.options, max_iter=_PROBE)
+    probe = pem.fit_mean(replace(estimate, data=part, options=options), role=None, tolerance=1.0)
+    after = replace(probe, data=estimate.data, starts=None).objective(Criterion.OE_QPEM)
+    try:
+        before = estimate.objective(Criterion.OE_QPEM).value(estimate.theta)
+    except (Infeasible, ValueError):  # an unstable guess, or a spline that has no knots yet
+        return False
+    return before < 1.01 * after.value(probe.theta)

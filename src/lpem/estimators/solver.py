@@ -28,6 +28,7 @@ _RIDGE = 1e-10  # with unit columns, a singular value below this is a null direc
 _FLAT = 1e-3  # and one below this may belong to a valley that Gauss-Newton misjudges
 _GOOD = 0.3  # a step that gains this share of its promise needs no correction
 _WINDOW = 10  # iterations over which progress is measured
+_LONG = 80_000
 _ROUNDING = 8 * float(np.finfo(float).eps)
 
 
@@ -96,7 +97,9 @@ class Search:
         self.tolerance, self.samples = tolerance, samples
         self.likelihood, self.precision, self.signal = likelihood, precision, signal
         #: The gain over a window of iterations, in noise variances, that is no progress.
-        self.slight = min(1e4 * tolerance, max(10 * tolerance, 0.05))
+        #: A valley deepens with the length of the record, so from `_LONG` samples this does too.
+        floor = 0.05 * min(max(samples / _LONG, 1), 10)
+        self.slight = min(1e4 * tolerance, max(10 * tolerance, floor))
         self.values: list[float] = []
         self.walled = -_WINDOW  # the last iteration with an infeasible trial nearby
         #: Set by a method that is slow in any narrow valley, so that slowness proves nothing.
