@@ -19,7 +19,7 @@ class Immutable:
 
     def _copy(self, **attributes: Any) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(vars(self), **attributes)
+        other.__dict__.update(self.__dict__, **attributes)
         return other
 
 
@@ -56,9 +56,9 @@ class Block(Immutable):
 
     def valued(self, values: Mapping[str, float | None]) -> Self:
         """With new values for the parameters that `values` names."""
-        if not any(isinstance(c, Param) for c in self.terms):
+        if Param not in map(type, self.terms):
             return self
-        return self.with_terms(valued(c, values) for c in self.terms)
+        return self.with_terms([valued(c, values) for c in self.terms])
 
     def known_values(self) -> Array:
         """`values`, or an error that names the coefficients that have none."""

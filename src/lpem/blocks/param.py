@@ -119,7 +119,7 @@ def as_coefficient(value: Any, name: str) -> Coefficient:
 def named(coefficient: Coefficient, name: str) -> Coefficient:
     """Give `coefficient` the default `name`, unless it is fixed or the user named it."""
     if isinstance(coefficient, Param) and coefficient.automatic and coefficient.name != name:
-        return replace(coefficient, name=name)
+        return _unchecked(coefficient, "name", name)
     return coefficient
 
 
@@ -127,12 +127,21 @@ def valued(coefficient: Coefficient, values: Mapping[str, float | None]) -> Coef
     """`coefficient` with its new value, if `values` has one for it."""
     if isinstance(coefficient, Param) and coefficient.name in values:
         value = values[coefficient.name]
-        if coefficient.bounds is None and isinstance(value, float) and math.isfinite(value):
-            other = object.__new__(Param)  # nothing to check, and a fit makes many of these
-            vars(other).update(vars(coefficient), value=float(value))
-            return other
+        if isinstance(value, float) and math.isfinite(value):
+            bounds = coefficient.bounds
+            if bounds is None or bounds[0] <= value <= bounds[1]:
+                return _unchecked(coefficient, "value", float(value))
         return replace(coefficient, value=value)
     return coefficient
+
+
+def _unchecked(param: Param, field: str, value: Any) -> Param:
+    """`replace` for a change that is known to be valid. A fit makes many of these."""
+    other = object.__new__(Param)
+    fields = other.__dict__
+    fields.update(param.__dict__)
+    fields[field] = value
+    return other
 
 
 class Parameters:
@@ -157,9 +166,16 @@ class Parameters:
         self.names = tuple(values)
         self.index = {name: i for i, name in enumerate(values)}
         self.values: Array = np.array(list(values.values()), dtype=float)
-        limits = np.array([bounds.get(name, (-np.inf, np.inf)) for name in values]).reshape(-1, 2)
-        self.lower: Array = limits[:, 0].copy()
-        self.upper: Array = limits[:, 1].copy()
+        limits = [bounds.get(name, (-math.inf, math.inf)) for name in values]
+        self.lower: Array = np.array([low for low, _ in limits])
+        self.upper: Array = np.array([high for _, high in limits])
+
+    def valued(self, values: Mapping[str, float | None]) -> Parameters:
+        """The same names and bounds, with new values for those that `values` names."""
+        other = object.__new__(Parameters)
+        merged = list(map(values.get, self.names, self.values.tolist()))
+        other.__dict__.update(self.__dict__, values=np.array(merged, dtype=float))
+        return other
 
     def __len__(self) -> int:
         return len(self.names)

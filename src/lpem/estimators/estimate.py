@@ -158,11 +158,11 @@ class Estimate:
         if tolerance is None:
             # Beyond 2000 samples θ is found to a constant precision, up to 0.03 standard errors.
             tolerance = options.tolerance or TOLERANCE * min(max(objective.samples / 2e3, 1), 1e3)
-        count = iter(range(1, 2**62))
+        count, name = iter(range(1, 2**62)), criterion.method
 
         def report(value: float) -> None:
             cost = value / objective.samples
-            options.progress.update(f"{criterion.method}: step {next(count)}, cost {cost:.7g}")
+            options.progress.update(f"{name}: step {next(count)}, cost {cost:.7g}")
 
         solution = objective.minimise(
             theta, max_iter=options.max_iter, tolerance=tolerance, solver=options.solver,

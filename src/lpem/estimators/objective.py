@@ -14,7 +14,7 @@ from lpem.errors import Infeasible, NotPositiveDefinite
 from lpem.estimators.compression import Preconditioner, factor
 from lpem.estimators.roles import noise_only, variances, with_theta
 from lpem.estimators.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, Stop, solve
-from lpem.estimators.states import WIDTH, Shares, States, anchored, eliminate, heads, settle
+from lpem.estimators.states import WIDTH, Shares, States, anchored, eliminate, heads, joined, settle
 from lpem.estimators.subspace import Subspace, across, selection
 from lpem.estimators.weights import Errors, MatrixWeight, ModelWeight
 from lpem.models import gauge
@@ -238,6 +238,8 @@ class Objective:
             return None
         if all(H.nb == 1 for noise in model.links.w + model.links.v for H in noise.filters):
             return None
+        if model.layout.invertible(theta):
+            return None
         mirrored = gauge.reflected(with_theta(model, theta)).parameters.values
         changed = (mirrored != theta) & ~variances(model)
         searched = self.basis is None or self.basis[changed].any(axis=1).all()
@@ -308,15 +310,13 @@ class Objective:
                 [partial(job.shares, states.part(group), settled, block) for group in self._groups],
                 groups,
             )
-            values, gradients, grams, z, slope, gains = (
-                np.concatenate([part[i] for part in parts]) for i in (0, 1, 2, 4, 5, 6)
-            )
-            value, gradient, gram = float(values.sum()), gradients.sum(axis=0), grams.sum(axis=0)
-            scores, gain = [one for part in parts for one in part.scores], float(gains.sum())
+            values, gradients, grams, scores, z, slope, gains = joined(parts)
+            value, gain = sum(values.tolist()), sum(gains.tolist())
+            gradient, gram = np.add.reduce(gradients), np.add.reduce(grams)
         if self.penalty is not None:
             r, J = self.penalty @ np.nan_to_num(theta), self.penalty @ lanes
             value, gradient, gram = value + float(r @ r), gradient + r @ J, gram + J.T @ J
-        if not math.isfinite(value + gram.sum()):
+        if not math.isfinite(value + np.add.reduce(gram, None)):
             raise Infeasible("the criterion or its derivatives are not finite")
         reduced, R, pivot = factor(gradient, gram)
         if frame is not None:

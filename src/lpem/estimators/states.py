@@ -9,6 +9,7 @@ Arrays here have one row for each experiment of a group, and no row depends on a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ class States(NamedTuple):
 
     def part(self, group: slice) -> States:
         """The states of some of the experiments."""
+        if group.start == 0 and group.stop == len(self.z):
+            return self
         centre, spread, stiffness, z = (array[group] for array in self[:4])
         return States(centre, spread, stiffness, z, self.first + group.start)
 
@@ -63,9 +66,19 @@ class Shares(NamedTuple):
     gain: Array  # (E,): by how much the value would fall if only z moved
 
 
+def joined(parts: Sequence[Shares]) -> Shares:
+    """The shares of consecutive groups as one."""
+    if len(parts) == 1:
+        return parts[0]
+    return Shares._make(
+        [one for part in column for one in part] if name == "scores" else np.concatenate(column)
+        for name, column in zip(Shares._fields, zip(*parts, strict=True), strict=True)
+    )
+
+
 def eliminate(sums: Sequence[Sums], states: States) -> Shares:
     """The Schur complement of sums whose last lanes are the state's."""
-    value, gradient, gram = (np.array([one[i] for one in sums]) for i in range(3))
+    value, gradient, gram = map(np.array, list(zip(*sums, strict=True))[:3])
     L, S = gram.shape[1] - states.centre.shape[1], states.spread
     St = S.transpose(0, 2, 1)
     cross = St @ np.concatenate([gradient[:, L:, None], gram[:, L:, :L]], axis=2)
@@ -75,7 +88,7 @@ def eliminate(sums: Sequence[Sums], states: States) -> Shares:
     noise = 1e-14 * (np.abs(St) @ np.sqrt(gram.diagonal(0, 1, 2)[:, L:, None]))[..., 0] ** 2
     k = H.shape[1]
     H.reshape(len(H), k * k)[:, :: k + 1] += states.stiffness[:, None] + noise + 1e-300
-    if not np.isfinite(H).all():
+    if not math.isfinite(np.vdot(H, H)) and not np.isfinite(H).all():
         raise Infeasible("the derivatives by the start state are not finite")
     slope = -np.linalg.solve(H, cross)
     change = cross.transpose(0, 2, 1) @ slope
@@ -100,10 +113,12 @@ def settle(
     experiments: Sequence[Experiment],
     states: States,
     adapt: bool = False,
+    linear: bool = False,
 ) -> tuple[States, Array]:
     """The best states by damped Gauss-Newton from the given ones, and the criterion there.
 
     `point` has no lanes. With `adapt`, the stiffness follows each experiment's own residuals.
+    Where the errors are `linear` in the state, a step gains just what it promises.
     """
     likelihood = errors.criterion is Criterion.OL_WQPEM
     counts = np.array([max(observed(e), 1) for e in experiments]) if adapt else None
@@ -113,7 +128,7 @@ def settle(
         for i in which:
             try:
                 trial[i] = errors.sums(point, states.first + i, experiments[i], starts[i])
-                if np.isfinite(trial[i].value + trial[i].gram.sum()):
+                if math.isfinite(trial[i].value + trial[i].gram.sum()):
                     continue
             except Infeasible:
                 pass
@@ -132,6 +147,10 @@ def settle(
         if not len(active):
             break
         moved = states._replace(z=states.z + length[:, None] * shares.slope[..., 0])
+        if linear:  # a step that leaves most of the residuals leaves the stiffness fit to use
+            if likelihood or (2 * shares.gain < fit).all():
+                return moved, shares.value - shares.gain - moved.prior
+            linear = False
         measure(active.tolist(), moved.values)
         prior, z = moved.prior, states.z.copy()
         for i in active:
@@ -161,7 +180,7 @@ def anchored(
     parts = heads(point, errors, experiments)
     stiffness = np.full(len(parts), WIDTH**-2)
     cold = States(centre, spread, stiffness, np.zeros((len(parts), spread.shape[2])))
-    states, fit = settle(point, errors, parts, cold, adapt=True)
+    states, fit = settle(point, errors, parts, cold, adapt=True, linear=linear)
     if not linear:
         if warm is None:
             levels = (Experiment(e.u.mean(axis=0, keepdims=True), e.y[:1]) for e in parts)

@@ -20,8 +20,12 @@ class Subspace:
     def __init__(self, parameters: Parameters, theta: Array, basis: Array) -> None:
         self.basis, self.parameters = basis, parameters
         p, k = basis.shape
+        self._mixed: list[int] = []
+        self._whole = p == k == np.count_nonzero(basis) and basis.diagonal().tolist() == [1.0] * p
+        if self._whole:
+            self.start, self.lower, self.upper = theta.copy(), parameters.lower, parameters.upper
+            return
         start, lower, upper = [0.0] * k, [-np.inf] * k, [np.inf] * k
-        self._mixed = []
         for i, row in enumerate(basis.tolist()):
             used = [j for j, entry in enumerate(row) if entry]
             if len(used) > 1:
@@ -30,13 +34,12 @@ class Subspace:
                 start[used[0]] = theta[i] / row[used[0]]
         self.start = np.array(start)
         self.origin = theta - basis @ self.start
-        for i, j in zip(*basis.nonzero(), strict=True):
-            if i not in self._mixed:
-                ends = parameters.lower[i], parameters.upper[i]
+        for i, j in zip(*(one.tolist() for one in basis.nonzero()), strict=True):
+            ends = parameters.lower[i], parameters.upper[i]
+            if i not in self._mixed and ends != (-np.inf, np.inf):
                 low, high = sorted((end - self.origin[i]) / basis[i, j] for end in ends)
                 lower[j], upper[j] = max(lower[j], low), min(upper[j], high)
         self.lower, self.upper = np.array(lower), np.array(upper)
-        self._whole = p == k and not self._mixed and basis.diagonal().tolist() == [1.0] * p
 
     def theta(self, phi: Array) -> Array:
         """θ at φ."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -74,12 +74,27 @@ class Chain(Model):
         return other
 
     def valued(self, values: Mapping[str, float | None]) -> Self:
-        def change(item: Any) -> Any:
-            return item.valued(values) if isinstance(item, Block) else valued(item, values)
+        terms: list[Coefficient] = []
 
-        other = self._copy(layout=self.layout)
-        other._collect(Links._make(_each(link, change) for link in self.links))
-        return other
+        def changed(link: tuple[Any, ...]) -> tuple[Any, ...]:
+            items = []
+            for item in link:
+                if isinstance(item, tuple):
+                    item = changed(item)
+                elif isinstance(item, Block):
+                    item = item.valued(values)
+                    terms.extend(item.terms)
+                else:
+                    item = valued(item, values)
+                    terms.append(item)
+                items.append(item)
+            return tuple(items)
+
+        links = Links(*[link and changed(link) for link in self.links])
+        parameters = self.parameters.valued(values)
+        return self._copy(
+            layout=self.layout, links=links, terms=tuple(terms), parameters=parameters
+        )
 
     @cached_property
     def layout(self) -> Layout:
@@ -175,12 +190,10 @@ class Chain(Model):
         return f"{type(self).__name__}({', '.join(parts)}, offset={self.offset})"
 
 
-def _each(link: tuple[Any, ...], change: Callable[[Any], Any]) -> tuple[Any, ...]:
-    return tuple(_each(item, change) if isinstance(item, tuple) else change(item) for item in link)
-
-
 def _named(link: tuple[Any, ...], role: str) -> tuple[Any, ...]:
     """Default names carry indices unless the link has a single entry."""
+    if not link:
+        return link
     lone = len(link) == 1 and not (isinstance(link[0], tuple) and len(link[0]) > 1)
 
     def name(item: Any, role: str) -> Any:

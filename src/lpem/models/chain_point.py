@@ -69,7 +69,7 @@ class ChainPoint(Point):
                 raise Infeasible(f"the limits of {type(f).__name__} have crossed")
         self._curves: dict[bool, Any] = {}
         self.w_settling = 0
-        if links.w and not np.isnan(self.values[layout.w.row : layout.v.row]).any():
+        if links.w and not _has_nan(self.values[layout.w.row : layout.v.row]):
             self.w_settling = self._check_noise("w", layout.w)
             self.jets[layout.variances + 1 :] = kernels.noise_variances(layout.w, self.jets)
 
@@ -81,7 +81,8 @@ class ChainPoint(Point):
             if time < 0:
                 raise _unstable(f"the filter of {name}")
             longest = max(longest, time)
-        cov = self.values[rows.variance_row(0) : rows.variance_row(channels - 1) + 1]
+        first = rows.filter_row(channels)
+        cov = self.values[first : first + channels * channels]
         least = cov[0] if channels == 1 else np.linalg.eigvalsh(cov.reshape(channels, -1))[0]
         if least < -1e-12 * abs(cov[0]):
             raise Infeasible(f"the variance of {name} is negative")
@@ -91,10 +92,10 @@ class ChainPoint(Point):
     def memory(self) -> int:
         rows, time = self.layout.v, sum(self.settling)
         for channel in range(len(rows.onsets)):
-            c = np.trim_zeros(
-                polynomials(self.values, rows.filter_row(channel), rows.order)[0], "f"
-            )
-            if len(c) > 1 and np.isfinite(c).all():  # the predictor's poles are v's zeros
+            c = polynomials(self.values, rows.filter_row(channel), rows.order)[0]
+            while len(c) and not c[0]:
+                c = c[1:]
+            if len(c) > 1 and math.isfinite(sum(c.tolist())):  # the predictor's poles are v's zeros
                 zeros = settling_time(c)
                 time = max(time, sum(self.settling) + (NEVER if zeros < 0 else zeros))
         return min(time + 1 + (self.w_settling if self.model.links.w else 0), NEVER)
@@ -187,7 +188,7 @@ class ChainPoint(Point):
     def _noise(self) -> tuple[Any, ...]:
         """Σ as `kernels.Sweep` takes it, less the flow."""
         layout, v = self.layout, self.layout.v
-        if np.isnan(self.theta).any():
+        if _has_nan(self.theta):
             raise no_value(np.compress(np.isnan(self.theta), self.model.parameters.names))
         self._check_noise("v", v)
         scales = [1.0 if curve[4] is None else curve[4].scale for curve in self.curves(True)[1]]
@@ -196,7 +197,7 @@ class ChainPoint(Point):
         hand_over, c = -1, polynomials(self.values, v.row, v.order)[0]
         if not self.model.links.w and len(v.onsets) == 1 and c[0] == 1:
             time = settling_time(c)
-            if time >= 0 and not self.jets[v.row, 1:].any():
+            if time >= 0 and not any(self.jets[v.row, 1:].tolist()):
                 hand_over = time + max(v.onsets[0], 0)
         return self.form, scales, self._warm_up, settled, hand_over
 
@@ -283,6 +284,10 @@ class ChainPoint(Point):
         if not math.isfinite(value):
             raise Infeasible("the model's output is not finite")
         return Sums(value, gram[0, 1:], gram[1:, 1:], scores)
+
+
+def _has_nan(values: Array) -> bool:
+    return any(map(math.isnan, values.tolist()))  # several times faster than NumPy on a few values
 
 
 def _jet(jets: Array) -> Jet:

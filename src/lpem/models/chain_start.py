@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg import lapack
 
 from lpem._core.dispatch import kernels
 from lpem._core.poles import settling_time
@@ -78,14 +79,15 @@ def _transition(a: Array) -> Array:
 def _unit_spread(b: Array, a: Array) -> Array:
     """For an input of size one that may be white or may be slow."""
     A, B = _transition(a), b[1:] - a[1:] * b[0]
-    size = np.abs(b).sum() or 1.0
-    if not len(A) or settling_time(a) < 0:
-        return 1e3 * size * np.eye(len(A))
-    level = np.linalg.solve(np.eye(len(A)) - A, B)
-    cov = np.outer(B, B) + (1e-3 * size) ** 2 * np.eye(len(A))  # also where a zero hides a pole
-    for _ in range(settling_time(a).bit_length()):
-        cov, A = cov + A @ cov @ A.T, A @ A
-        if np.vdot(A, A) > 1e14:  # clustered poles: the next square would be all rounding
+    size, eye, time = sum(map(abs, b.tolist())) or 1.0, np.eye(len(A)), settling_time(a)
+    if not len(A) or time < 0:
+        return 1e3 * size * eye
+    level = lapack.dgesv(eye - A, B)[2]
+    cov = B[:, None] * B + (1e-3 * size) ** 2 * eye  # also where a zero hides a pole
+    for _ in range(time.bit_length()):
+        cov, A = cov + A.dot(cov).dot(A.T), A.dot(A)
+        # With clustered poles, the next square would be all rounding.
+        if not 1e-6 < np.vdot(A, A) < 1e14:
             break
-    variances, vectors = np.linalg.eigh(cov + np.outer(level, level))
+    variances, vectors, _ = lapack.dsyevd(cov + level[:, None] * level, lower=1)
     return vectors * np.sqrt(np.maximum(variances, 1e-16 * variances[-1]))

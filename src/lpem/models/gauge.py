@@ -159,6 +159,10 @@ def _back(move: Move, initial: str, model: Model) -> Model:
 def _levels(signals: list[Array]) -> Array:
     """The mean of each channel where it is large beside the spread, else zero."""
     thinned = np.concatenate([x[:: len(x) // 1024 | 1] for x in signals])
+    # The usual case, and a cheap one: all of the sums are far too small.
+    sums, squares = np.ones(len(thinned)).dot(thinned), np.einsum("ij,ij->j", thinned, thinned)
+    if all((6 * sums * sums < len(thinned) * squares).tolist()):
+        return np.zeros(len(sums))
     seen = ~np.isnan(thinned)
     count = np.maximum(seen.sum(axis=0), 1)
     mean = np.where(seen, thinned, 0.0).sum(axis=0) / count

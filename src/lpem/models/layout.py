@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lpem._core.poles import settling_time
 from lpem.blocks.block import Block
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Nonlinearity
@@ -15,6 +16,7 @@ from lpem.blocks.tf import TF
 from lpem.signals import Array
 
 Matrix = tuple[tuple[TF, ...], ...]
+_SILENCE = Noise(0.0)
 
 
 class Links(NamedTuple):
@@ -81,16 +83,34 @@ class Layout:
         self._constant, matrix = parameters.affine(self._rows)
         self._used = np.nonzero(matrix)
         self._gain = matrix[self._used]
+        self._shift = self._constant[self._used[0]]
+        self._blank: tuple[Any, Array] = (None, self._constant[:, None])
 
     def jets(self, theta: Array, directions: Array | None) -> Array:
         """Each row's value, then its derivative along each direction."""
         rows, index = self._used
-        jets = np.zeros((len(self._constant), 1 if directions is None else 1 + directions.shape[1]))
-        jets[:, 0] = self._constant
-        jets[rows, 0] += self._gain * theta[index]
-        if directions is not None:
-            jets[rows, 1:] = self._gain[:, None] * directions[index]
+        if directions is None:
+            jets = self._constant[:, None].copy()
+        else:
+            key, (known, blank) = (directions.shape, directions.tobytes()), self._blank
+            if key != known:  # a search asks for the same directions again and again
+                blank = np.zeros((len(self._constant), 1 + directions.shape[1]))
+                blank[:, 0] = self._constant
+                blank[rows, 1:] = self._gain[:, None] * directions[index]
+                self._blank = key, blank
+            jets = blank.copy()
+        jets[:, 0][rows] = self._shift + self._gain * theta[index]
         return jets
+
+    def invertible(self, theta: Array) -> bool:
+        """Whether every noise filter is free of delay and has its zeros inside the unit circle."""
+        values = self.jets(theta, None)[:, 0]
+        numerators = (
+            polynomials(values, rows.filter_row(channel), rows.order)[0]
+            for rows in (self.w, self.v)
+            for channel in range(len(rows.onsets))
+        )
+        return all(b[0] and settling_time(b) >= 0 for b in numerators)
 
     def _add(self, coefficients: Sequence[Coefficient]) -> int:
         self._rows.extend(coefficients)
@@ -114,7 +134,7 @@ class Layout:
         filters: list[tuple[TF, int]] = []
         onsets: list[int] = []
         cov: list[list[Coefficient]] = [[0.0] * channels for _ in range(channels)]
-        for noise in noises or (Noise(0.0),) * channels:
+        for noise in noises or (_SILENCE,) * channels:
             # A delay that a block's channels share only postpones the noise, and costs no state.
             first, shared = len(filters), min(h.delay for h in noise.filters)
             filters += [(h, h.delay - shared) for h in noise.filters]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, linalg
+from scipy.linalg.lapack import dposv
 
 from lpem._core.poles import settling_time
 from lpem.signals import Array, Data, Experiment
@@ -59,8 +60,13 @@ def regress(columns: Array, y: Array) -> Array:
 
 def solve_normal(gram: Array, moment: Array) -> Array:
     """Solve normal equations with a ridge just above rounding, relative to each column."""
-    ridge = np.diag(1e-12 * np.diag(gram) + 1e-300)
-    return np.asarray(np.linalg.solve(gram + ridge, moment), dtype=float)
+    ridged = gram.copy()
+    ridged.reshape(-1)[:: len(gram) + 1] += 1e-12 * gram.diagonal() + 1e-300
+    if len(gram):
+        _, solution, indefinite = dposv(ridged, moment)
+        if not indefinite:
+            return np.asarray(solution)
+    return np.asarray(np.linalg.solve(ridged, moment), dtype=float)
 
 
 def impulse_response(u: Array, y: Array, taps: int) -> Array:

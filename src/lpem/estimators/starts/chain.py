@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from lpem._core.poles import settling_time
 from lpem.blocks.nonlinear import Spline
 from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
@@ -118,4 +119,4 @@ def _without_unstable_guesses(model: Chain) -> Chain:
 def _is_unstable_guess(G: TF) -> bool:
     if not any(isinstance(c, Param) for c in G.den_terms) or any(map(is_unknown, G.den_terms)):
         return False
-    return not is_stable(G.den)
+    return settling_time(G.den) < 0 and not is_stable(G.den)
