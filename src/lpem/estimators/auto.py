@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lpem.blocks.nonlinear import Polynomial
 from lpem.errors import Infeasible
 from lpem.estimators import pem, roles
 from lpem.estimators.estimate import ROUGH, Estimate, shortened
@@ -25,8 +26,9 @@ from lpem.estimators.influence import Gauge, Scores, column_scale, invert
 from lpem.estimators.longrun import block_length, hotelling, long_run
 from lpem.estimators.subspace import selection
 from lpem.estimators.weights import ModelWeight
+from lpem.models.base import Model
 from lpem.models.chain import Chain
-from lpem.models.form import FEW_STATES
+from lpem.models.form import FEW_STATES, lifted_states
 from lpem.models.gauge import null_directions
 from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion
@@ -150,13 +152,22 @@ def _output_by_output(estimate: Estimate, model: LinearModel) -> Estimate:
 
 
 def _first_stage(start: Estimate) -> Estimate:
-    model, samples = start.model, start.data.observed
-    if isinstance(model, Chain) and samples >= 4 * _PART and start.options.tolerance is None:
-        form, part = model.frozen(start.theta, start.data, start.initial).form, on_part(start)
-        dear = form is not None and (form.band > 0 or len(form.shares) > FEW_STATES + 1)
-        if dear and 2 * part.data.observed < samples:
+    samples = start.data.observed
+    if samples >= 4 * _PART and start.options.tolerance is None and _is_dear(start.model):
+        part = on_part(start)
+        if 2 * part.data.observed < samples:
             return part.refined(Criterion.OL_WQPEM, tolerance=ROUGH)
     return start.refined(Criterion.OL_WQPEM)
+
+
+def _is_dear(model: Model) -> bool:
+    """Whether Σ takes many states. The structure decides, as a start may have w still white."""
+    if not isinstance(model, Chain) or all(noise.white for noise in model.links.w):
+        return False
+    return any(
+        not isinstance(f, Polynomial) or lifted_states(model.layout.w.order, f.degree) > FEW_STATES
+        for f in model.links.f
+    )
 
 
 def _shortcut(part: Estimate, data: Data) -> Estimate | None:
@@ -189,14 +200,20 @@ def _weight(estimate: Estimate) -> ModelWeight:
 def _combined(first: Estimate, weight: ModelWeight, basis: Array, share: Array) -> Estimate | None:
     """Go that `share` of the way to OE-WQPEM along each column; None if it has no minimum."""
     tolerance = first.options.tolerance or ROUGH ** (1.5 if first.data.observed > _PART else 2)
-    second = first.refined(Criterion.OE_WQPEM, basis, weight, tolerance=tolerance)
+    # What μ does not contain follows afterwards, or its bounds would stop the search.
+    searched = basis * ~roles.noise_only(first.model)[:, None]
+    second = first.refined(Criterion.OE_WQPEM, searched, weight, tolerance=tolerance)
     if not second.main.solution.converged:
         return None
     # A pinned parameter's row of the basis is rounding, and must not be blown up to count.
     scale = column_scale(basis.T) + 1e-8 * np.abs(first.theta)
-    step = np.linalg.lstsq(basis / scale[:, None], (second.theta - first.theta) / scale, None)[0]
+    step = np.linalg.lstsq(searched / scale[:, None], (second.theta - first.theta) / scale, None)[0]
     parameters, judge = first.model.parameters, first.objective(Criterion.OL_WQPEM)
-    theta = np.clip(first.theta + basis @ (share * step), parameters.lower, parameters.upper)
+    # Stop short of a bound: a variance of zero may leave Σ singular.
+    room = 0.9 * (parameters.lower - first.theta), 0.9 * (parameters.upper - first.theta)
+    change = basis @ (share * step)
+    change = np.where(searched.any(axis=1), change, np.clip(change, *room))
+    theta = np.clip(first.theta + change, parameters.lower, parameters.upper)
     cost = (judge.value(theta) - judge.extras(theta)) / judge.samples
     return replace(
         second,
