@@ -271,7 +271,7 @@ def levenberg_marquardt(search: Search, corrected: bool = False) -> None:
         try:
             # The origin is the start, so `factor` is the first trust radius.
             leastsq(
-                run.residuals, run.x.copy(), Dfun=run.jacobian, full_output=True,
+                run.residuals, np.zeros(len(run.x) + 1), Dfun=run.jacobian, full_output=True,
                 ftol=1e-15, xtol=1e-12, maxfev=10**9, factor=radius,
             )  # fmt: skip
             return
@@ -300,6 +300,10 @@ class _Run:
 
     The residuals [z, √(value + shift − ‖z‖²), 0] have the criterion as their sum of squares, up to
     `shift`. The Jacobian [R; 0; ridge] ends in rows that keep steps out of null directions.
+
+    MINPACK gets one more variable, with a column of zeros that pivoting leaves last. SciPy 1.17's
+    `qrfac` reads one entry past the last column that it works on, and stray memory there would
+    change the order of the pivots, and so the last digits, from run to run.
     """
 
     def __init__(self, search: Search, corrected: bool) -> None:
@@ -315,6 +319,7 @@ class _Run:
         self._keep(self.step)
 
     def residuals(self, x: Array) -> Array:
+        x = x[:-1]
         if x.tobytes() == self.key:
             self.repeats += 1
             if self.repeats > 20:  # the step has underflowed, and MINPACK would never notice
@@ -348,12 +353,13 @@ class _Run:
         return f
 
     def jacobian(self, x: Array) -> Array:
+        x = x[:-1]
         if x.tobytes() != self.key:
             raise _Restart
         n = len(x)
-        J = np.zeros((len(self.f), n))
-        J[: self.rows] = self.search.at.R[:, self.free]
-        J[-n:].reshape(-1)[:: n + 1] = _RIDGE * self.search.scale[self.free]
+        J = np.zeros((len(self.f), n + 1))
+        J[: self.rows, :n] = self.search.at.R[:, self.free]
+        J[-n:].reshape(-1)[:: n + 2] = _RIDGE * self.search.scale[self.free]
         return J
 
     def _correct(self, base: Array, before: Linearisation, theta: Array, at: Linearisation) -> None:
