@@ -283,3 +283,21 @@ def test_a_first_sample_that_only_v_disturbs_does_not_collapse_its_variance(init
     result = lpem.fit(model, u, y, initial=initial)
     assert result.converged
     assert abs(result.params["v.var"] - 0.1) < 3 * result.stderr["v.var"]
+
+
+@pytest.mark.parametrize("start", [0.3, 0.7, None], ids=["far", "near", "none"])
+def test_a_huge_periodic_record_reaches_one_minimum_from_any_start(start):
+    us = list(np.random.default_rng(0).normal(size=(5, 90_000)))
+    ys = [lfilter([0, 1], [1, -0.7], np.tile(u, 2))[len(u) :] for u in us]
+    ys = [y + np.random.default_rng(i).normal(size=len(y)) for i, y in enumerate(ys, 1)]
+    G = TF([0, 1], [1, -Param("a", start)])
+    model = lpem.Wiener(G, Polynomial([0, 1]), w=None, offset=0)
+    result = lpem.fit(model, us, ys, method="oe-qpem", initial="periodic")
+
+    def cost(a):
+        steady = lfilter([0, 1], [1, -a], np.hstack([np.array(us)[:, -200:], us]))[:, 200:]
+        return np.mean((steady - ys) ** 2)
+
+    best = optimize.minimize_scalar(cost, (0.69, 0.71), tol=1e-7)
+    assert result.converged
+    assert result.params["a"] == pytest.approx(best.x, abs=2e-5)

@@ -24,10 +24,12 @@ from lpem.models.point import Criterion
 from lpem.parallel import Workers
 from lpem.progress import Progress
 from lpem.result import ConvergenceWarning, Result
-from lpem.signals import Data, Seed, as_data, check_choice, check_count
+from lpem.signals import Seed, as_data, check_choice, check_count
 
 _HUGE = 400_000  # output values from which the start comes from a fit to a part of the data
 _PART = 100_000
+_VARIED = 16  # experiments that the part draws on
+_ROUGH = 0.1  # the tolerance on the part, whose own minimum is many noise variances off
 _PROBE = 8  # iterations on the part that tell whether start values are far off
 
 
@@ -245,23 +247,29 @@ def _check_likelihood(method: str, model: Model, initial: str, options: Options)
 
 
 def _from_a_part(estimate: Estimate) -> Model:
-    part = shortened(estimate.data, _PART, estimate.initial)
+    model, data = estimate.model, estimate.data
+    initial, options = estimate.initial, estimate.options
+    part = shortened(data, _PART, initial, _VARIED)
+    if len(part) < min(len(data), _VARIED) and "estimate" in model.initial_modes:
+        # A few whole periods may not speak for the other experiments; their heads do.
+        part, initial = shortened(data, _PART, "estimate", _VARIED), "estimate"
     method = estimate.method if estimate.method.startswith(("oe", "ol")) else "ol-wqpem"
-    if sum(e.y.size for e in part) > _HUGE or estimate.options.weight is not None:
-        return estimate.model
+    if sum(e.y.size for e in part) > _HUGE or options.weight is not None:
+        return model
     try:
-        checks.check_informative(estimate.model, part, estimate.initial)
+        checks.check_informative(model, part, initial)
     except ValueError:
-        return estimate.model
+        return model
+    rough = replace(options, tolerance=_ROUGH)
+    small = replace(estimate, data=part, initial=initial, method=method, options=rough)
     try:
-        if method.startswith("oe") and _starts_near(estimate, part):
-            return estimate.model
-        return finished(replace(estimate, data=part, method=method)).model
+        near = method.startswith("oe") and _starts_near(estimate, small)
+        return model if near else finished(small).model
     except Infeasible:
-        return estimate.model
+        return model
 
 
-def _starts_near(estimate: Estimate, part: Data) -> bool:
+def _starts_near(estimate: Estimate, part: Estimate) -> bool:
     """Whether the model has start values that steps on `part` improve by under 1 % overall.
 
     From there, a part has only its own noise to offer, and follows that far along any flat valley.
@@ -269,8 +277,8 @@ def _starts_near(estimate: Estimate, part: Data) -> bool:
     if np.isnan(estimate.theta[~roles.noise_only(estimate.model)]).any():
         return False
     options = replace(estimate.options, max_iter=_PROBE)
-    probe = pem.fit_mean(replace(estimate, data=part, options=options), role=None, tolerance=1.0)
-    after = replace(probe, data=estimate.data, starts=None).objective(Criterion.OE_QPEM)
+    probe = pem.fit_mean(replace(part, options=options), role=None, tolerance=1.0)
+    after = replace(estimate, model=probe.model).objective(Criterion.OE_QPEM)
     try:
         before = estimate.objective(Criterion.OE_QPEM).value(estimate.theta)
     except (Infeasible, ValueError):  # an unstable guess, or a spline that has no knots yet

@@ -210,12 +210,15 @@ class Estimate:
         return self.theta
 
 
-def shortened(data: Data, samples: int, initial: str) -> Data:
-    """About `samples` output values, without a copy: evenly chosen experiments, or their heads."""
+def shortened(data: Data, samples: int, initial: str, least: int = 4) -> Data:
+    """About `samples` output values, without a copy: evenly chosen experiments, or their heads.
+
+    Heads come from `least` experiments or more, if there are that many.
+    """
     share = samples / sum(e.y.size for e in data)
     if share >= 1:
         return data
-    count = max(round(share * len(data)), 1 if initial == "periodic" else min(len(data), 4))
+    count = max(round(share * len(data)), 1 if initial == "periodic" else min(len(data), least))
     chosen = [data.experiments[(2 * i + 1) * len(data) // (2 * count)] for i in range(count)]
     share = samples / sum(e.y.size for e in chosen)
     if initial != "periodic" and share < 0.7:
