@@ -7,6 +7,7 @@ first pass taken from the previous iteration.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ def factor(gradient: Array, gram: Array) -> Factor:
         return Factor(gradient, gram, 1.0)
     R, failed = dpotrf(gram)
     if not failed:
-        pivot = min((R.diagonal() / np.sqrt(gram.diagonal())).tolist())
+        pivot = min(map(_share, R.diagonal().tolist(), gram.diagonal().tolist()))
         if pivot > 1e-4:
             return Factor(dtrtrs(R, gradient, trans=1)[0], R, pivot)
     norms = np.sqrt(np.maximum(gram.diagonal(), 0.0))
@@ -44,6 +45,10 @@ def factor(gradient: Array, gram: Array) -> Factor:
     live = np.count_nonzero(norms)
     pivot = float((told * roots)[-live]) if live else 1.0
     return Factor(z, (told * roots)[:, None] * axes.T * norms, pivot)
+
+
+def _share(pivot: float, square: float) -> float:
+    return pivot / math.sqrt(square)
 
 
 class Preconditioner(NamedTuple):

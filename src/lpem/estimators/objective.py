@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,6 +115,7 @@ class Objective:
         self.samples = data.observed
         self.likelihood = criterion is Criterion.OL_WQPEM
         self._groups = workers.split(data.experiments)
+        self._members = [data.experiments[group] for group in self._groups]
         self._warm = np.array(starts) if starts is not None and len(starts[0]) else None
         self._states: States | None = None
         self._ready = False
@@ -199,9 +201,13 @@ class Objective:
         return np.eye(len(self.model.parameters))
 
     def _frozen(self, theta: Array) -> Model:
-        if self.criterion <= Criterion.OE_WQPEM and isinstance(self.model, Chain):
-            return self.model  # its approximations are all in Σ
-        return self.model.frozen(theta, self.data, self.initial)
+        model = self.model
+        # A chain's approximations are all in Σ, and without w its one form is exact.
+        if isinstance(model, Chain) and (
+            self.criterion <= Criterion.OE_WQPEM or (model.form and not model.links.w)
+        ):
+            return model
+        return model.frozen(theta, self.data, self.initial)
 
     def _prepare(self, theta: Array) -> None:
         if not self._ready:
@@ -295,13 +301,10 @@ class Objective:
     ) -> _Total:
         lanes = basis if frame is None else basis @ frame.T
         job = _Pass(self.model, theta, self.initial, self.errors, lanes if lanes.size else None)
-        groups = [self.data.experiments[group] for group in self._groups]
-        z, slope, gain = _NOTHING, _NOTHING, 0.0
+        groups, z, slope, gain = self._members, _NOTHING, _NOTHING, 0.0
         if states is None:
             tasks = [partial(job.sums, group.start, block) for group in self._groups]
-            (value, gradient, gram, first), *rest = (
-                one for part in self.workers.over(tasks, groups) for one in part
-            )
+            (value, gradient, gram, first), *rest = chain(*self.workers.over(tasks, groups))
             for one in rest:
                 value, gradient, gram = value + one.value, gradient + one.gradient, gram + one.gram
             scores: list[Any] = [first, *(one.scores for one in rest)] if block else []
@@ -364,12 +367,12 @@ class _Descent:
             total = evaluate(self.frame, states)
         else:
             slope = self.best.slope
-            states = states._replace(z=self.best.z + slope[..., 1:] @ (phi - self.phi))
+            z = self.best.z + slope[..., 1:] @ (phi - self.phi)
             long = objective.samples > _LONG * len(objective.data)
             if not long:  # the states' own pending step usually makes a search for them needless
-                total = evaluate(self.frame, states._replace(z=states.z + slope[..., 0]))
+                total = evaluate(self.frame, states._replace(z=z + slope[..., 0]))
             if long or self._unsettled(total):
-                total = evaluate(self.frame, states, True)
+                total = evaluate(self.frame, states._replace(z=z), True)
         if first or total.at.value < self.best.at.value:
             if total.pivot < 1e-3:
                 self.frame = Preconditioner.inverting(total.at.R)
@@ -384,4 +387,4 @@ class _Descent:
         unit = 1.0 if self.objective.likelihood else value / self.objective.samples
         if value >= self.best.at.value:
             return value - 10 * (total.gain + self.best.gain) < self.best.at.value
-        return total.gain > 1e-3 * unit + float(z @ z)
+        return total.gain > 1e-3 * unit + float(z.dot(z))

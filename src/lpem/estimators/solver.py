@@ -332,9 +332,10 @@ class _Run:
         crosses = margin(theta, search.lower, search.upper) < 0
         if crosses:
             theta = self._shortened(theta)
-        base, before = search.theta, search.at
+        base, before, most = search.theta, search.at, search.expected
         at = search.visit(theta)
-        if self.corrected and at is not None and not crosses and len(x) > 1:
+        poor = at is not None and before.value - at.value <= _GOOD * most
+        if self.corrected and at is not None and poor and not crosses and len(x) > 1:
             self._correct(base, before, theta, at)
         if search.at is not before:
             if crosses or search.held != self.held or (self.corrected and search.creeps()):
@@ -396,7 +397,7 @@ class _Run:
     def _keep(self, x: Array) -> None:
         value, z, _ = self.search.at
         self.repeats = 0
-        rest = value + self.shift - float(z @ z)
+        rest = value + self.shift - float(z.dot(z))
         if len(z) != self.rows or (rest < 0 and self.search.likelihood):
             raise _Restart
         self.x, self.key = x.copy(), x.tobytes()
@@ -413,4 +414,4 @@ class _Run:
 
 
 def _finite(at: Linearisation) -> bool:
-    return math.isfinite(at.value + float(np.vdot(at.R, at.R)) + float(at.z @ at.z))
+    return math.isfinite(at.value + float(np.vdot(at.R, at.R)) + float(at.z.dot(at.z)))

@@ -4,7 +4,8 @@ A start state is centre + spread z, and the criterion gains a weak prior, stiffn
 it a state would run away under a saturation, or along a direction that the outputs barely see. The
 stiffness is in proportion to the noise variance, so noise-free data are fitted exactly.
 
-Arrays here have one row for each experiment of a group, and no row depends on another.
+Arrays here have one row for each experiment of a group, and no row depends on another, except
+in how soon `anchored`, which sees all experiments, stops.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dgesv
 
 from lpem.errors import Infeasible
 from lpem.estimators.weights import Errors
@@ -50,7 +52,7 @@ class States(NamedTuple):
     @property
     def prior(self) -> Array:
         """(E,): what the prior adds to the criterion."""
-        return self.stiffness * (self.z * self.z).sum(axis=1)
+        return self.stiffness * np.add.reduce(self.z * self.z, 1)
 
 
 class Shares(NamedTuple):
@@ -81,16 +83,17 @@ def eliminate(sums: Sequence[Sums], states: States) -> Shares:
     value, gradient, gram = map(np.array, list(zip(*sums, strict=True))[:3])
     L, S = gram.shape[1] - states.centre.shape[1], states.spread
     St = S.transpose(0, 2, 1)
-    cross = St @ np.concatenate([gradient[:, L:, None], gram[:, L:, :L]], axis=2)
-    cross[..., 0] += states.stiffness[:, None] * states.z
-    H = St @ gram[:, L:, L:] @ S
+    rows = St @ np.concatenate([gradient[:, L:, None], gram[:, L:]], axis=2)
+    cross, H, stiffness = rows[..., : L + 1], rows[..., L + 1 :] @ S, states.stiffness[:, None]
+    pull = stiffness * states.z
+    cross[..., 0] += pull
     # Rounding in H must not outweigh the prior and make it indefinite.
     noise = 1e-14 * (np.abs(St) @ np.sqrt(gram.diagonal(0, 1, 2)[:, L:, None]))[..., 0] ** 2
     k = H.shape[1]
-    H.reshape(len(H), k * k)[:, :: k + 1] += states.stiffness[:, None] + noise + 1e-300
+    H.reshape(len(H), k * k)[:, :: k + 1] += stiffness + noise + 1e-300
     if not math.isfinite(np.vdot(H, H)) and not np.isfinite(H).all():
         raise Infeasible("the derivatives by the start state are not finite")
-    slope = -np.linalg.solve(H, cross)
+    slope = -np.array([dgesv(*one)[2] for one in zip(H, cross, strict=True)]) if k else cross
     change = cross.transpose(0, 2, 1) @ slope
     scores = [
         one.scores[:, :L] + one.scores[:, L:] @ S[i] @ slope[i, :, 1:]
@@ -98,7 +101,8 @@ def eliminate(sums: Sequence[Sums], states: States) -> Shares:
         if one.scores is not None
     ]
     gradient, gram = gradient[:, :L] + change[:, 1:, 0], gram[:, :L, :L] + change[:, 1:, 1:]
-    return Shares(value + states.prior, gradient, gram, scores, states.z, slope, -change[:, 0, 0])
+    value += np.add.reduce(pull * states.z, 1)
+    return Shares(value, gradient, gram, scores, states.z, slope, -change[:, 0, 0])
 
 
 def heads(point: Point, errors: Errors, experiments: Sequence[Experiment]) -> list[Experiment]:

@@ -90,7 +90,7 @@ class Chain(Model):
                 items.append(item)
             return tuple(items)
 
-        links = Links(*[link and changed(link) for link in self.links])
+        links = Links._make([link and changed(link) for link in self.links])
         parameters = self.parameters.valued(values)
         return self._copy(
             layout=self.layout, links=links, terms=tuple(terms), parameters=parameters

@@ -140,12 +140,12 @@ class ChainPoint(Point):
     def curves(self, second: bool) -> Any:
         """f0 and f for the kernels, with the columns for Σ if `second`."""
         links, layout = self.model.links, self.layout
+        if not (links.f0 or links.f or links.w):
+            return [], [], 1, False
         second = second and bool(links.w)
         if second not in self._curves:
             form = self.form if second else None
-            f0 = [
-                self._curve(f, row, None, None) for f, row in zip(links.f0, layout.f0, strict=True)
-            ]
+            f0 = [self._curve(f, layout.f0[i], None, None) for i, f in enumerate(links.f0)]
             f = [
                 self._curve(f, layout.f[i], i if links.w else None, form)
                 for i, f in enumerate(links.f)
@@ -192,7 +192,7 @@ class ChainPoint(Point):
             raise no_value(np.compress(np.isnan(self.theta), self.model.parameters.names))
         self._check_noise("v", v)
         scales = [1.0 if curve[4] is None else curve[4].scale for curve in self.curves(True)[1]]
-        settled = max(*v.onsets, *(t + self._rise_time for t in layout.w.onsets if t >= 0), -1)
+        settled = max(*v.onsets, *[t + self._rise_time for t in layout.w.onsets if t >= 0], -1)
         # With one output and no w, the gains converge to those of 1/H, and a filter takes over.
         hand_over, c = -1, polynomials(self.values, v.row, v.order)[0]
         if not self.model.links.w and len(v.onsets) == 1 and c[0] == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -63,7 +64,8 @@ def spread(point: ChainPoint, experiment: Experiment) -> Array:
     # G2's state enters linearly, where a vague prior does no harm.
     for filters, x, width in ((layout.G1, first, 2.0), (layout.G2, second, 1e3)):
         for row, order, source, _ in filters:
-            size = float(np.std(x[:, source])) or float(np.abs(x[0, source])) or 1.0
+            swing = x[:, source] - np.add.reduce(x[:, source]) / len(x)
+            size = math.sqrt(swing.dot(swing) / len(x)) or float(np.abs(x[0, source])) or 1.0
             unit = _unit_spread(*polynomials(values, row, order))
             root[at : at + order, at : at + order] = width * size * unit
             at += order

@@ -131,7 +131,7 @@ class _Record:
         self.observed = ~np.isnan(self.measured)
         self.gaps = not self.observed.all()
         self.y = self._bridged(self.measured)
-        self.u_mean, self.y_mean = self.u.mean(axis=0), float(self.y.mean())
+        self.u_mean, self.y_mean = self.u.sum(axis=0) / len(u), float(self.y.sum()) / len(u)
 
     def values(self, guess: _Guess) -> list[float]:
         """G's terms input by input, then C, D, the variance and the offset."""

@@ -87,7 +87,7 @@ class LongArx:
 def arx_equations(u: Array, y: Array, seen: Any, taps: int) -> tuple[Array, Array, float]:
     """ΦᵀΦ, Φᵀy and yᵀy of y on its lags 1, ..., taps and each input's lags 0, ..., taps − 1."""
     signals = np.ascontiguousarray(np.vstack([y, u.T]))
-    signals -= signals.mean(axis=1, keepdims=True)  # an operating point would cost digits
+    signals -= signals.sum(axis=1, keepdims=True) / len(y)  # an operating point would cost digits
     # With the inputs one sample ahead, every signal's regressors are lags 1, ..., taps.
     signals[1:, :-1] = signals[1:, 1:]
     k, gram = len(signals), lagged_gram(signals, seen.view(np.uint8), taps + 1)
