@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from lpem.models.chain import Chain
 
 NEVER = 2**60
-_MAX_WARM_UP = 2**18  # samples over which the noise in G2 is brought to its steady state
+_MAX_WARM_UP = 2**18
 
 
 class ChainPoint(Point):
@@ -168,7 +168,8 @@ class ChainPoint(Point):
             return self.plain.flow(experiment, start, by_state, second=second)
         state, lead_in = None, 0
         if self.initial == "periodic":
-            state, lead_in = chain_start.periodic(self, experiment, self._warm_up if second else 0)
+            warm_up = self._warm_up(experiment) if second else 0
+            state, lead_in = chain_start.periodic(self, experiment, warm_up)
         elif self.states and start is not None:
             state = np.ascontiguousarray(start, dtype=float)[:, None]
         return kernels.Flow(
@@ -176,17 +177,19 @@ class ChainPoint(Point):
             state, by_state and self.states > 0, lead_in,
         )  # fmt: skip
 
-    @property
-    def _warm_up(self) -> int:
+    def _warm_up(self, experiment: Experiment) -> int:
+        """Samples before the record in which the noise in G2 reaches its steady state."""
         if self.initial == "zero" or not (self.model.links.w and self.layout.G2):
             return 0
         if self.settling[1] == NEVER:
             raise _unstable(f"{self.model.roles['G2']}, whose noise must have a steady state,")
-        return min(self.settling[1] // 2 + self.form.band + 8, _MAX_WARM_UP)
+        # A search may try a pole that is far too slow for the record, and must not wait for it.
+        limit = _MAX_WARM_UP if self.model.form is None else 256 + 2 * len(experiment)
+        return min(self.settling[1] // 2 + 8, limit) + self.form.band
 
     @cached_property
     def _noise(self) -> tuple[Any, ...]:
-        """Σ as `kernels.Sweep` takes it, less the flow."""
+        """Σ as `kernels.Sweep` takes it, less the flow and the warm-up."""
         layout, v = self.layout, self.layout.v
         if _has_nan(self.theta):
             raise no_value(np.compress(np.isnan(self.theta), self.model.parameters.names))
@@ -199,17 +202,20 @@ class ChainPoint(Point):
             time = settling_time(c)
             if time >= 0 and not any(self.jets[v.row, 1:].tolist()):
                 hand_over = time + max(v.onsets[0], 0)
-        return self.form, scales, self._warm_up, settled, hand_over
+        return self.form, scales, settled, hand_over
+
+    def _with(self, flow: kernels.Flow, experiment: Experiment, noise: Any) -> tuple[Any, ...]:
+        return flow, *noise[:2], self._warm_up(experiment), *noise[2:]
 
     def _sweep(self, experiment: Experiment, start: Array | None, by_state: bool) -> kernels.Sweep:
         noise = self._noise
         flow = self.flow(experiment, start, by_state, second=True)
-        return kernels.Sweep(flow, None, experiment.y, (flow, *noise))
+        return kernels.Sweep(flow, None, experiment.y, self._with(flow, experiment, noise))
 
     def _fixed_noise(self, experiment: Experiment, start: Array | None) -> tuple[Any, ...]:
         point = self.plain if self.jets.shape[1] > 1 else self
         noise = point._noise
-        return point.flow(experiment, start, second=True), *noise
+        return point._with(point.flow(experiment, start, second=True), experiment, noise)
 
     def mean(
         self, experiment: Experiment, start: Array | None = None, by_state: bool = False
