@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lpem.blocks.block import Block
+from lpem.blocks.nonlinear import Sigmoid
 from lpem.blocks.param import Param
 from lpem.estimators.objective import Objective
 from lpem.estimators.starts.approximation import stabilised
@@ -25,6 +26,7 @@ from lpem.signals import Array, Data
 _SHARE = 0.05  # of the variance of G1 u, for process noise about which nothing is known
 _SAMPLES = 2**15
 _TRIAL_SAMPLES = 4096
+_STEP = 20  # a sigmoid's slope times the noise's standard deviation, from which it is a step
 
 
 def with_plain_process_noise(model: Chain, data: Data, initial: str) -> Chain:
@@ -39,6 +41,7 @@ def chain_noise_start(
     model: Chain, data: Data, initial: str, starts: Sequence[Array | None] | None, renew: bool
 ) -> Chain:
     """With values for the noise parameters that have none, and with `renew` for those of w too."""
+    model = _softened(model, initial) if renew else model
     links, p = model.links, model.parameters
     others = [*links.f0, *links.f, *(G for row in (*links.G1, *links.G2) for G in row)]
     of_w = _mask(model, links.w) & ~_mask(model, others) & renew
@@ -60,6 +63,24 @@ def chain_noise_start(
         return _likelier(
             held, _filled(forgotten, spectrum), *excerpt(data, initial, _TRIAL_SAMPLES)
         )
+
+
+def _softened(model: Chain, initial: str) -> Chain:
+    """Bring back a sigmoid that a fit of the mean has sharpened into a step, which has no slope.
+
+    The mean only sees the width σ² + (1.7/k)², so the noise and f get half of it each.
+    """
+    links = model.links
+    if len(links.f) != 1 or not links.w or not isinstance(f := links.f[0], Sigmoid):
+        return model
+    k, var = f.terms[1], links.w[0].terms[0]
+    if not (isinstance(k, Param) and isinstance(var, Param) and k.automatic and var.automatic):
+        return model
+    point = model.at(model.parameters.values, initial)
+    sigma = math.sqrt(point.values[point.layout.variances + 1])
+    if not abs(f.k) * sigma > _STEP:
+        return model
+    return model.valued({k.name: math.copysign(2.4 / sigma, f.k), var.name: float(var) / 2})
 
 
 def _filled(model: Chain, spectrum: Spectrum) -> Chain:
