@@ -64,10 +64,12 @@ class Surrogate:
         """A model whose Σ has the colour of the errors, or None if they are nearly white.
 
         Plain sums of strongly coloured errors rest on so few independent values that the search
-        would fit the noise.
+        would fit the noise. With many unknown starts even a little colour matters: a pole near 1
+        would give each experiment a level of its own, and gain more than the true model does.
         """
         whiteners = [whitener for whitener, _ in self.sketcher.whitened_residuals]
-        if not self.G1 or not self.G2 or max(one @ one for one in whiteners) < 2:
+        least = 1.05 if self.initial == "estimate" and len(self.data) > 4 else 2
+        if not self.G1 or not self.G2 or max(one @ one for one in whiteners) < least:
             return None
         return self.model.with_links(
             f0=(),
