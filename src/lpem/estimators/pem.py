@@ -58,6 +58,10 @@ def fit_mean(
     estimate: Estimate, role: str | None = "main", tolerance: float | None = None
 ) -> Estimate:
     """The best OE-QPEM fit from the candidate starts. Noise parameters may still lack values."""
+    if role is None and estimate.initial == "estimate" and len(estimate.data) > 4:
+        # With coloured errors, a pole near 1 gains a few noise variances from each unknown start.
+        # A fit that is only a start must not follow that slope.
+        tolerance = 2.0 * len(estimate.data)
     return _best(
         _candidates(estimate),
         lambda start: start.refined(
