@@ -26,7 +26,7 @@ from lpem.signals import Array, Data
 _SHARE = 0.05  # of the variance of G1 u, for process noise about which nothing is known
 _SAMPLES = 2**15
 _TRIAL_SAMPLES = 4096
-_STEP = 20  # a sigmoid's slope times the noise's standard deviation, from which it is a step
+_STEP = 1e3  # a sigmoid's slope times the noise's standard deviation, from which it is a step
 
 
 def with_plain_process_noise(model: Chain, data: Data, initial: str) -> Chain:
