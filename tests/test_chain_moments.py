@@ -256,3 +256,12 @@ def test_a_record_that_starts_mid_run_is_soon_predicted_well():
     e, var = model.innovations(u, y, initial="estimate")
     assert np.abs(e[16:]).max() < 0.08 < np.abs(model.innovations(u, y)[0][16:]).max()
     assert 0.7 < np.mean(e[16:] ** 2 / var[16:]) < 1.3
+
+
+def test_example_28_gives_wolds_innovations_for_a_noise_that_is_not_invertible():
+    model = lpem.Hammerstein(Polynomial([0]), TF([1]), v=Noise(1.0, TF([1, -2])), offset=0)
+    u = np.zeros(200)
+    y = model.simulate(u, rng=0)
+    e, var = model.innovations(u, y)
+    assert_allclose(var[[0, -1]], [5, 4])
+    assert_allclose(e[60:], signal.lfilter([1], [1, -0.5], y)[60:], atol=1e-12)
