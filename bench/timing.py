@@ -159,7 +159,7 @@ ROWS = {
     "`diagnose`": after_fit(lambda result, u, y: result.diagnose()),
     "`compare`": after_fit(lambda result, u, y: result.compare(u, y)),
     "`plot`, drawn": after_fit(lambda result, u, y: result.plot().canvas.draw()),
-    "`read`, CSV": with_file(lpem.read),
+    "`read`, CSV": with_file(lambda path: lpem.read(path, u="u", y="y")),
     "`lpem fit`": with_file(command),
 }
 

@@ -86,6 +86,9 @@ def as_table(
     `written(row)` tells a row of NaN that were spelled out, which is a sample, from an empty one.
     """
     arrays = [frame[label].to_numpy() for label in frame]
+    for array in arrays:  # pandas lends its columns read-only, but nobody else holds this frame
+        if array.dtype.kind == "f":
+            array.setflags(write=True)
     filled = [_filled(frame[label]) for label in frame]
     kept = np.logical_or.reduce(filled)
     for row in np.flatnonzero(~kept).tolist():

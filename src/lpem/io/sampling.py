@@ -88,7 +88,8 @@ def _times(table: Table, column: Column) -> Array:
     if values.dtype.kind in "Mm":
         return (values - values[0]) / np.timedelta64(1, "s")
     named = _TIME.fullmatch(bare(column.name))
-    return table.numbers(column) * _SECONDS.get(column.unit or (named and named[1]) or "", 1.0)
+    seconds = _SECONDS.get(column.unit or (named and named[1]) or "")
+    return table.numbers(column) * seconds if seconds else table.numbers(column)
 
 
 def _stamps(table: Table, column: Column) -> Any:
