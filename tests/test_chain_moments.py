@@ -265,3 +265,13 @@ def test_example_28_gives_wolds_innovations_for_a_noise_that_is_not_invertible()
     e, var = model.innovations(u, y)
     assert_allclose(var[[0, -1]], [5, 4])
     assert_allclose(e[60:], signal.lfilter([1], [1, -0.5], y)[60:], atol=1e-12)
+
+
+def test_a_forecast_after_a_periodic_record_keeps_that_records_steady_state():
+    G1, G2 = TF([0.5], [1, -0.9]), TF([1], [1, -0.8])
+    model = WienerHammerstein(G1, Sigmoid(2, 2, 0), G2, w=Noise(0.1), v=Noise(0.1))
+    u = np.random.default_rng(15).standard_normal(16)
+    y = model.simulate(u, rng=0, initial="periodic")
+    twice = np.tile(u, 2), np.r_[y, np.full(16, np.nan)]
+    found = model.forecast(u, y, u[:3], initial="periodic")[0]
+    assert_allclose(found, model.predict(*twice, initial="periodic")[16:19], atol=1e-9)

@@ -178,9 +178,10 @@ class Model(Immutable, ABC):
         """`(mean, var)` beyond the record, for `u_future` or, with no input, for `steps`."""
         data = _with_outputs(u, y)
         point = self.point(data, initial)
+        periodic = self.check_initial(initial) == "periodic"
         means, variances = [], []
         for experiment, future in zip(data, _futures(data, u_future, steps), strict=True):
-            mean, var = prediction.forecast(point, experiment, future)
+            mean, var = prediction.forecast(point, experiment, future, periodic)
             means.append(mean)
             variances.append(var)
         return data.unpack(means), data.unpack(variances)

@@ -60,12 +60,19 @@ def predict_with_start(
     return predicted, var, start
 
 
-def forecast(point: Point, experiment: Experiment, u_future: Array) -> tuple[Array, Array]:
+def forecast(
+    point: Point, experiment: Experiment, u_future: Array, periodic: bool
+) -> tuple[Array, Array]:
     """The mean and variance of the outputs for `u_future`, given the record."""
-    unseen = np.full((len(u_future), experiment.y.shape[1]), np.nan)
-    longer = Experiment(np.vstack([experiment.u, u_future]), np.vstack([experiment.y, unseen]))
-    mean, var = predict(point, longer)
-    return mean[len(experiment) :], var[len(experiment) :]
+    parts, samples = [experiment.u, u_future], len(experiment)
+    if periodic:  # the steady state is taken from the end of the input, which must be the record's
+        lead = 2 * point.memory if point.memory < _RUN else max(samples, 4096)
+        parts.append(np.tile(experiment.u, (-(-lead // samples), 1))[-lead:])
+    u = np.vstack(parts)
+    unseen = np.full((len(u) - samples, experiment.y.shape[1]), np.nan)
+    mean, var = predict(point, Experiment(u, np.vstack([experiment.y, unseen])))
+    future = slice(samples, samples + len(u_future))
+    return mean[future], var[future]
 
 
 def _from_start(
