@@ -9,6 +9,7 @@ cell before it would exceed --limit seconds. "!" marks a fit that did not conver
 
 import argparse
 import contextlib
+import importlib
 import io
 import tempfile
 import time
@@ -183,6 +184,7 @@ if __name__ == "__main__":
     parser.add_argument("--limit", type=float, default=np.inf)
     arguments = parser.parse_args()
     matplotlib.use("Agg")
+    importlib.import_module("pandas")  # not within the first cell that reads a file
     warnings.simplefilter("ignore")
     print("| ms | " + " | ".join(f"N = {n:,}" for n in LENGTHS) + " |\n|---|--:|--:|--:|")
     for name, row in ROWS.items():
