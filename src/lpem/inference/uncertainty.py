@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -33,10 +33,6 @@ class Uncertainty:
         """`variance` (RᵀR)⁻¹: for a likelihood, or least squares with independent errors."""
         root, blind = invert(R)
         return cls(tuple(names), variance * root @ root.T, blind, np.full(len(names), float(dof)))
-
-    def plus(self, covariance: Array) -> Self:
-        """With an independent error added, such as that of a Monte Carlo approximation."""
-        return replace(self, finite=self.finite + covariance)
 
     @property
     def unidentified(self) -> tuple[str, ...]:

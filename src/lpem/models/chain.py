@@ -51,10 +51,7 @@ class Chain(Model):
         vars(self).update(nu=nu, ny=ny, form=None)
         for cached in ("layout", "noise_only"):
             vars(self).pop(cached, None)
-        self._collect(links)
-
-    def _collect(self, links: Links) -> None:
-        terms = (*(c for block in links.blocks() for c in block.terms), *links.offset)
+        terms = links.terms()
         parameters = Parameters(terms)
         for noise in links.w + links.v:  # a variance is never negative
             for i in range(noise.channels):
@@ -106,12 +103,8 @@ class Chain(Model):
         links = self.links._replace(v=())
         if all(isinstance(f, Polynomial) and f.degree < 2 for f in links.f):
             links = links._replace(w=())
-        return ~self._within(links)
-
-    def _within(self, links: Links) -> NDArray[np.bool_]:
-        terms = (*(c for block in links.blocks() for c in block.terms), *links.offset)
-        names = {c.name for c in terms if isinstance(c, Param)}
-        return np.array([name in names for name in self.parameters.names], dtype=bool)
+        names = {c.name for c in links.terms() if isinstance(c, Param)}
+        return np.array([name not in names for name in self.parameters.names], dtype=bool)
 
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> ChainPoint:
         return ChainPoint(self, theta, initial, directions)

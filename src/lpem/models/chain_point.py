@@ -188,8 +188,8 @@ class ChainPoint(Point):
         return min(self.settling[1] // 2 + 8, limit) + self.form.band
 
     @cached_property
-    def _noise(self) -> tuple[Any, ...]:
-        """Σ as `kernels.Sweep` takes it, less the flow and the warm-up."""
+    def _structure(self) -> tuple[Form, list[float], int, int]:
+        """The parts of `_noise` that all experiments share."""
         layout, v = self.layout, self.layout.v
         if _has_nan(self.theta):
             raise no_value(np.compress(np.isnan(self.theta), self.model.parameters.names))
@@ -204,18 +204,20 @@ class ChainPoint(Point):
                 hand_over = time + max(v.onsets[0], 0)
         return self.form, scales, settled, hand_over
 
-    def _with(self, flow: kernels.Flow, experiment: Experiment, noise: Any) -> tuple[Any, ...]:
-        return flow, *noise[:2], self._warm_up(experiment), *noise[2:]
+    def _noise(
+        self, experiment: Experiment, start: Array | None, by_state: bool = False
+    ) -> tuple[Any, ...]:
+        """Σ for this experiment, as `kernels.Sweep` takes it. The flow comes first."""
+        form, scales, settled, hand_over = self._structure
+        flow = self.flow(experiment, start, by_state, second=True)
+        return flow, form, scales, self._warm_up(experiment), settled, hand_over
 
     def _sweep(self, experiment: Experiment, start: Array | None, by_state: bool) -> kernels.Sweep:
-        noise = self._noise
-        flow = self.flow(experiment, start, by_state, second=True)
-        return kernels.Sweep(flow, None, experiment.y, self._with(flow, experiment, noise))
+        noise = self._noise(experiment, start, by_state)
+        return kernels.Sweep(noise[0], None, experiment.y, noise)
 
     def _fixed_noise(self, experiment: Experiment, start: Array | None) -> tuple[Any, ...]:
-        point = self.plain if self.jets.shape[1] > 1 else self
-        noise = point._noise
-        return point._with(point.flow(experiment, start, second=True), experiment, noise)
+        return (self.plain if self.jets.shape[1] > 1 else self)._noise(experiment, start)
 
     def mean(
         self, experiment: Experiment, start: Array | None = None, by_state: bool = False

@@ -36,6 +36,10 @@ class Links(NamedTuple):
             for entry in link:
                 yield from entry if isinstance(entry, tuple) else (entry,)
 
+    def terms(self) -> tuple[Coefficient, ...]:
+        """Every coefficient, in the same order."""
+        return *(c for block in self.blocks() for c in block.terms), *self.offset
+
 
 class FilterRows(NamedTuple):
     """b₀..bₙ start at `row`, and a₀..aₙ follow; a delay is leading zeros of b."""
