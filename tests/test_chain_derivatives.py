@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose
 import lpem
 from lpem import TF, Noise, Polynomial, Saturation, Sigmoid, Wiener, WienerHammerstein
 from lpem._core.cpu import instruction_sets
-from lpem.models import chain_point, chain_start, smoothing
+from lpem.models.closed_form import point as chain_point
+from lpem.models.closed_form import smoothing
+from lpem.models.closed_form import start as chain_start
 from lpem.models.point import Criterion, Point, Weight
 from lpem.signals import as_data
 

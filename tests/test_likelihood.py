@@ -12,7 +12,7 @@ from scipy.signal import lfilter
 
 import lpem
 from lpem import TF, Function, Noise, Param, Polynomial, Saturation, Wiener, WienerHammerstein
-from lpem.models.likelihood import run_filter
+from lpem.models.likelihood.value import run_filter
 from lpem.signals import as_data
 
 # Not recognised as linear, so models with it take the particle and quadrature filters.

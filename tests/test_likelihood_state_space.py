@@ -5,7 +5,7 @@ import pytest
 
 import lpem
 from lpem import Param, StateSpace
-from lpem.models.likelihood import run_filter
+from lpem.models.likelihood.value import run_filter
 from lpem.signals import as_data
 
 kalman = pytest.importorskip("statsmodels.tsa.statespace.kalman_smoother")

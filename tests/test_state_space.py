@@ -9,7 +9,7 @@ from scipy import LowLevelCallable
 from scipy.linalg import block_diag
 
 from lpem import Moments, Param, StateSpace
-from lpem.models.lattice import MULTIPLIERS, lattice
+from lpem.models.ensemble.lattice import MULTIPLIERS, lattice
 from lpem.signals import as_data
 
 A, C = np.array([[0.6, 0.3], [-0.2, 0.5]]), np.array([[1, 0], [0.5, 1]])

@@ -17,7 +17,7 @@ _EXPORTS = {
     "estimators.nonparametric": ["frequency_response"],
     "fitting": ["fit"],
     "io.reading": ["read"],
-    "models.hidden": ["Degenerate"],
+    "models.likelihood.hidden": ["Degenerate"],
     "models.linear": ["armax", "arx", "bj", "oe"],
     "models.moments": ["Moments"],
     "models.simulator": ["Simulator"],

@@ -9,7 +9,7 @@ from lpem.estimators.curve import check_jacobian
 from lpem.estimators.nonparametric import frequency_response
 from lpem.fitting import fit
 from lpem.io.reading import read
-from lpem.models.hidden import Degenerate
+from lpem.models.likelihood.hidden import Degenerate
 from lpem.models.linear import armax, arx, bj, oe
 from lpem.models.moments import Moments
 from lpem.models.simulator import Simulator

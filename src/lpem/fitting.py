@@ -19,7 +19,7 @@ from lpem.estimators.solver import MAX_ITER, SOLVERS
 from lpem.estimators.weights import ModelWeight
 from lpem.models import gauge
 from lpem.models.base import Model
-from lpem.models.likelihood import check_particles
+from lpem.models.likelihood.value import check_particles
 from lpem.models.point import Criterion
 from lpem.parallel import Workers
 from lpem.progress import Progress

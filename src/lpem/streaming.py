@@ -11,7 +11,7 @@ from lpem._core.stream import Stream
 from lpem.models import prediction
 from lpem.models.base import Model
 from lpem.models.chain import Chain
-from lpem.models.chain_point import ChainPoint, naming_the_sample
+from lpem.models.closed_form.point import ChainPoint, naming_the_sample
 from lpem.signals import Array, Data, Experiment, as_real, as_signal, check_choice
 
 _MAX_HEAD = 2**16  # samples that are held to infer an unknown start

@@ -85,7 +85,7 @@ cdef class Stage:
 
 @cython.final
 cdef class Flow:
-    """The signals of a chain for the input u. See `lpem.models.layout` for the arguments."""
+    """The signals of a chain for the input u. See `lpem.models.closed_form.layout` for the arguments."""
 
     cdef Arena arena
     cdef object layout

@@ -28,7 +28,7 @@ from lpem.estimators.subspace import selection
 from lpem.estimators.weights import ModelWeight
 from lpem.models.base import Model
 from lpem.models.chain import Chain
-from lpem.models.form import FEW_STATES, lifted_states
+from lpem.models.closed_form.form import FEW_STATES, lifted_states
 from lpem.models.gauge import null_directions
 from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion

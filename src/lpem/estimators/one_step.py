@@ -16,7 +16,7 @@ import numpy as np
 from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
 from lpem.estimators.scoring import Frame, Score, concluded, gaussian, opening
-from lpem.models.hidden import Degenerate, Hidden
+from lpem.models.likelihood.hidden import Degenerate, Hidden
 from lpem.signals import Array, Data, generator
 
 MAX_STEPS = 30

@@ -16,7 +16,7 @@ from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
 from lpem.estimators.one_step import climb
 from lpem.estimators.scoring import Frame, Score, concluded, gaussian, opening
-from lpem.models.hidden import Degenerate, Hidden
+from lpem.models.likelihood.hidden import Degenerate, Hidden
 from lpem.signals import Array, Data, generator
 
 PARTICLES = 20

@@ -14,9 +14,9 @@ from lpem.estimators.roles import with_theta
 from lpem.estimators.solver import Linearisation, Solution
 from lpem.models import gauge
 from lpem.models.chain import Chain
-from lpem.models.hidden import Degenerate, Hidden
-from lpem.models.likelihood import LogLikelihood, run_filter
-from lpem.models.likelihood_chain import is_gaussian
+from lpem.models.likelihood.chain import is_gaussian
+from lpem.models.likelihood.hidden import Degenerate, Hidden
+from lpem.models.likelihood.value import LogLikelihood, run_filter
 from lpem.models.point import Criterion
 from lpem.signals import Array, Data, Experiment
 

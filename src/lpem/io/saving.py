@@ -18,8 +18,8 @@ from lpem.inference.uncertainty import Uncertainty
 from lpem.io import description, functions
 from lpem.io.atomic import replacing
 from lpem.models.base import Model
-from lpem.models.grid import Grid
-from lpem.models.simulated import MAX_BAND, Plan, SimulatedModel
+from lpem.models.ensemble.grid import Grid
+from lpem.models.ensemble.simulated import MAX_BAND, Plan, SimulatedModel
 from lpem.models.simulator import MAX_REALISATIONS
 from lpem.signals import Array, as_real, check_count
 

@@ -11,8 +11,9 @@ import numpy as np
 from lpem.blocks.block import Immutable, no_value
 from lpem.blocks.param import Parameters, as_number
 from lpem.linalg import MAX_ROWS
-from lpem.models import likelihood, prediction
-from lpem.models.hidden import Hidden
+from lpem.models import prediction
+from lpem.models.likelihood import value as likelihood
+from lpem.models.likelihood.hidden import Hidden
 from lpem.models.point import Point
 from lpem.signals import (
     INITIAL_MODES,

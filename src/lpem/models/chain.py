@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from lpem.blocks.block import Block, no_value
 from lpem.blocks.nonlinear import Polynomial, Spline
 from lpem.blocks.param import Coefficient, Param, Parameters, named, valued
-from lpem.models import chain_simulation
 from lpem.models.base import Model
-from lpem.models.chain_form import form_for
-from lpem.models.chain_point import ChainPoint
-from lpem.models.form import Form
-from lpem.models.layout import Layout, Links
-from lpem.models.likelihood_chain import HiddenChain, is_gaussian
+from lpem.models.closed_form import simulation
+from lpem.models.closed_form.form import Form
+from lpem.models.closed_form.layout import Layout, Links
+from lpem.models.closed_form.measure import form_for
+from lpem.models.closed_form.point import ChainPoint
+from lpem.models.likelihood.chain import HiddenChain, is_gaussian
 from lpem.signals import Array, Data, Experiment
 
 __all__ = ["Chain", "Links"]
@@ -156,9 +156,7 @@ class Chain(Model):
         for f in self.links.f0 + self.links.f:
             if isinstance(f, Spline):
                 f(0.0)  # refuses one without knots
-        return chain_simulation.realise(
-            self.links, quiet.at(quiet.theta(), initial), experiment, rng
-        )
+        return simulation.realise(self.links, quiet.at(quiet.theta(), initial), experiment, rng)
 
     def link(self, name: str) -> Any:
         """A link as the user gave it: None, a lone entry or a list."""

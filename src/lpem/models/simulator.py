@@ -9,8 +9,8 @@ import numpy as np
 
 from lpem._core.ensemble import Tally, refusal
 from lpem.blocks.param import Param
+from lpem.models.ensemble.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
 from lpem.models.general import call, check_callable, user_input
-from lpem.models.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
 from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, generator
 
 MAX_REALISATIONS = 2**20

@@ -15,10 +15,10 @@ from lpem._core.ensemble import Tally, propagate
 from lpem.blocks.noise import mirrored
 from lpem.blocks.param import Coefficient, Param, as_coefficient, named
 from lpem.errors import Infeasible
+from lpem.models.ensemble.lattice import MULTIPLIERS, lattice
+from lpem.models.ensemble.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
 from lpem.models.general import check_callable
-from lpem.models.lattice import MULTIPLIERS, lattice
-from lpem.models.likelihood_state_space import HiddenStates
-from lpem.models.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
+from lpem.models.likelihood.state_space import HiddenStates
 from lpem.signals import MAX_CHANNELS, Array, Experiment
 
 MAX_STATES = 256

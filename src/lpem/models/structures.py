@@ -11,7 +11,7 @@ from lpem.blocks.nonlinear import Nonlinearity
 from lpem.blocks.param import Coefficient, as_coefficient
 from lpem.blocks.tf import TF
 from lpem.models.chain import Chain
-from lpem.models.layout import Links, Matrix
+from lpem.models.closed_form.layout import Links, Matrix
 from lpem.signals import MAX_CHANNELS
 
 _WHITE = Noise()

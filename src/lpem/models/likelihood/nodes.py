@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import legendre
 
-from lpem.models.hidden import Degenerate
+from lpem.models.likelihood.hidden import Degenerate
 from lpem.signals import Array
 
 MAX_NODES = 2_000_000

@@ -16,9 +16,9 @@ from typing import Any, Self
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 
+from lpem.models.ensemble.grid import Grid, find_grid
 from lpem.models.forms import Autoregressive, Form
 from lpem.models.general import GeneralModel, GeneralPoint, seen_entries
-from lpem.models.grid import Grid, find_grid
 from lpem.signals import Array, Data, Experiment, check_count
 
 MAX_BAND = 256

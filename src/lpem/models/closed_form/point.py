@@ -15,10 +15,11 @@ from lpem._core.poles import settling_time
 from lpem._core.stream import Stream
 from lpem.blocks.block import no_value
 from lpem.blocks.nonlinear import Nonlinearity, Polynomial
-from lpem.models import chain_start
-from lpem.models.chain_form import form_for
-from lpem.models.form import Form
-from lpem.models.layout import NoiseRows, polynomials
+from lpem.models.closed_form import start as chain_start
+from lpem.models.closed_form.form import Form
+from lpem.models.closed_form.layout import NoiseRows, polynomials
+from lpem.models.closed_form.measure import form_for
+from lpem.models.closed_form.smoothing import Smoothed
 from lpem.models.point import (
     Criterion,
     Infeasible,
@@ -29,7 +30,6 @@ from lpem.models.point import (
     Sums,
     Weight,
 )
-from lpem.models.smoothing import Smoothed
 from lpem.signals import Array, Data, Experiment
 
 if TYPE_CHECKING:

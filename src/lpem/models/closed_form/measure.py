@@ -1,4 +1,4 @@
-"""Measures a chain's noise, so that `lpem.models.form` can pick the form of Σ for it."""
+"""Measures a chain's noise, so that `form` can pick the form of Σ for it."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import numpy as np
 from numpy.polynomial import hermite_e
 
 from lpem.blocks.nonlinear import Function, Polynomial
-from lpem.models import form
-from lpem.models.form import Channel, Form
-from lpem.models.layout import polynomials
-from lpem.models.smoothing import Smoothed
+from lpem.models.closed_form import form
+from lpem.models.closed_form.form import Channel, Form
+from lpem.models.closed_form.layout import polynomials
+from lpem.models.closed_form.smoothing import Smoothed
 from lpem.signals import Array, Data
 
 if TYPE_CHECKING:
-    from lpem.models.chain_point import ChainPoint
+    from lpem.models.closed_form.point import ChainPoint
 
 _MAX_LAGS = 8192
 # Relative error in the spectrum, and the most multiplications a sample that it may cost.

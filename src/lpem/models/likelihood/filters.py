@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lpem.errors import Infeasible
-from lpem.models.hidden import DISCOUNT, RUNS, Degenerate
-from lpem.models.likelihood_grid import nodes
+from lpem.models.likelihood.hidden import DISCOUNT, RUNS, Degenerate
+from lpem.models.likelihood.nodes import nodes
 from lpem.signals import Array
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2

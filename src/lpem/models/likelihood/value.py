@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from lpem.models.hidden import RUNS, Degenerate, Hidden
+from lpem.models.likelihood.hidden import RUNS, Degenerate, Hidden
 from lpem.signals import Array, Data, check_count
 
 MAX_PARTICLES = 100_000

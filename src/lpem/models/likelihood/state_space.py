@@ -9,8 +9,8 @@ import numpy as np
 
 from lpem._core.particles import along, conditional_states
 from lpem.errors import Infeasible
-from lpem.models.hidden import Hidden
-from lpem.models.likelihood_states import Lane, Outputs, Shock, particle_filter, quadrature_filter
+from lpem.models.likelihood.filters import Lane, Outputs, Shock, particle_filter, quadrature_filter
+from lpem.models.likelihood.hidden import Hidden
 from lpem.signals import Array, Experiment
 
 if TYPE_CHECKING:

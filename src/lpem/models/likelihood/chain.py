@@ -20,9 +20,9 @@ from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Polynomial
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
-from lpem.models.hidden import DISCOUNT, RUNS, Degenerate, Hidden
-from lpem.models.likelihood_banks import Form, product
-from lpem.models.likelihood_grid import FINEST, nodes
+from lpem.models.likelihood.banks import Form, product
+from lpem.models.likelihood.hidden import DISCOUNT, RUNS, Degenerate, Hidden
+from lpem.models.likelihood.nodes import FINEST, nodes
 from lpem.signals import Array, Experiment
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ from scipy.linalg import lapack
 
 from lpem._core.dispatch import kernels
 from lpem._core.poles import settling_time
-from lpem.models.layout import polynomials
+from lpem.models.closed_form.layout import polynomials
 from lpem.models.point import Infeasible
 from lpem.signals import Array, Experiment
 
 if TYPE_CHECKING:
-    from lpem.models.chain_point import ChainPoint
+    from lpem.models.closed_form.point import ChainPoint
 
 _TYPICAL = 4096  # samples from which the size of a signal is judged
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from lpem._core.poles import settling_time
 from lpem.blocks.noise import Noise
-from lpem.models.chain_point import NEVER, ChainPoint
-from lpem.models.layout import Links
+from lpem.models.closed_form.layout import Links
+from lpem.models.closed_form.point import NEVER, ChainPoint
 from lpem.models.point import Infeasible
 from lpem.signals import Array, Experiment
 

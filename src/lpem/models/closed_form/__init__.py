@@ -1,0 +1,1 @@
+"""The moments of a chain, worked out exactly by the kernels."""

@@ -1,0 +1,1 @@
+"""The moments of any model, from many simulated realisations."""
