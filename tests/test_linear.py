@@ -69,7 +69,7 @@ def test_noise_free_data_give_the_exact_system(kind):
 @pytest.mark.parametrize("nk", [0, 1, 5, 40])
 def test_the_delay_is_exact(kind, nk):
     u, e = np.random.default_rng(nk).standard_normal((2, 1000))
-    y = lfilter([0] * nk + [2], [1, -0.5], u) + 0.01 * e
+    y = lfilter([0] * nk + [2], [1, -0.5], u) + lfilter([0.01, 0.004], [1, -0.5], e)
     G = fit(MODELS[kind](1, nk=nk), u, y).model.G
     assert_allclose(G.num, [0] * nk + [2], atol=0.01)
 

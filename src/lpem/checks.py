@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lpem.blocks.nonlinear import Spline
-from lpem.blocks.param import as_number
+from lpem.blocks.param import Param, as_number
 from lpem.blocks.tf import TF
 from lpem.estimators import roles
 from lpem.estimators.weights import MatrixWeight, ModelWeight, square_root
@@ -44,6 +44,8 @@ def check_model(model: Any) -> Model:
 def check_informative(model: Model, data: Data, initial: str) -> None:
     """Refuse data from which `model` cannot be estimated."""
     count, observed = len(model.parameters), data.observed
+    if isinstance(model, Chain):
+        _check_delay(model, max(map(len, data)), initial)
     if not observed:
         raise ValueError("y has no observed sample: every value is NaN")
     if count > observed:
@@ -65,17 +67,8 @@ def check_informative(model: Model, data: Data, initial: str) -> None:
                 )
     if not isinstance(model, Chain) or not data.nu:
         return
-    links, longest = model.links, max(map(len, data))
-    delay, dynamics = 0, []
-    for filters in filter(None, (links.G1, links.G2)):
-        free = [G for row in filters for G in row if roles.used_by(model, G.terms).any()]
-        if free and delay + max(G.delay for G in free) >= longest:
-            raise ValueError(
-                f"the model has a delay of {delay + max(G.delay for G in free)} samples but the "
-                f"longest record has only {longest}, so u never reaches y"
-            )
-        delay += min(G.delay for row in filters for G in row)
-        dynamics += free
+    links = model.links
+    dynamics = any(_is_free(G) for row in links.G1 + links.G2 for G in row)
     for channel in range(data.nu if dynamics else 0):
         # From rest, a constant input is a step; and w can excite a filter in its place.
         if not _varies(data, "u", channel):
@@ -95,6 +88,22 @@ def check_informative(model: Model, data: Data, initial: str) -> None:
                     f"{_channel('u', channel, data.nu)} takes only {levels} different values, "
                     f"which cannot tell the {unknown} of a Spline; use at most {levels} knots"
                 )
+
+
+def _is_free(G: TF) -> bool:
+    return any(isinstance(term, Param) for term in G.terms)
+
+
+def _check_delay(model: Chain, longest: int, initial: str) -> None:
+    before, delays = 0, [model.dead_time(initial)]
+    for filters in filter(None, (model.links.G1, model.links.G2)):
+        delays += [before + G.delay for row in filters for G in row if _is_free(G)]
+        before += min((G.delay for row in filters for G in row), default=0)
+    if max(delays) >= longest:
+        raise ValueError(
+            f"the model has a delay of {max(delays)} samples but the longest record has only "
+            f"{longest}, so u never reaches y"
+        )
 
 
 def _levels(data: Data, channel: int, enough: int) -> int:

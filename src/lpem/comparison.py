@@ -53,7 +53,7 @@ def compare(
         raise ValueError("y is None, but a comparison needs the measured outputs")
     data = as_data(u, y)
     model, initial = model.adapted(data), model.check_initial(initial)
-    skip = check_count(skip, "skip")
+    skip = max(check_count(skip, "skip"), model.dead_time(initial))
     if estimate_on is not None:
         estimate_on = check_count(estimate_on, "estimate_on")
     model = model if process_noise else _quiet(model)
@@ -103,7 +103,7 @@ def _means(model: Model, data: Data, initial: str, estimate_on: int | None) -> l
         y, start = experiment.y, None
         if estimate_on is not None:
             y = np.where(np.arange(len(y))[:, None] < estimate_on, y, np.nan)
-        if point.states and not np.isnan(y).all():
+        if point.states and not np.isnan(y[point.dead_time :]).all():
             known = Data((Experiment(experiment.u, y),))
             objective = Objective(model, known, Criterion.OE_QPEM, initial)
             start = objective.best_starts(model.theta())[0]

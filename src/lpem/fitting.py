@@ -176,6 +176,7 @@ def prepared(
     elif not isinstance(options.rng, np.random.Generator):
         check_count(options.rng, "rng")
     _check_likelihood(method, model, initial, options)
+    data = data.without_first(model.dead_time(initial))
     checks.check_informative(model, data, initial)
     return Estimate(model, data, initial, _method(method, model, options), options)
 

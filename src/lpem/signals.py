@@ -34,6 +34,14 @@ class Experiment:
         """The first `samples` samples, without a copy."""
         return Experiment(self.u[:samples], self.y[:samples])
 
+    def without_first(self, samples: int) -> Experiment:
+        """With the first `samples` outputs missing; itself if they are."""
+        if not samples or np.isnan(self.y[:samples]).all():
+            return self
+        y = self.y.copy()
+        y[:samples] = np.nan
+        return Experiment(self.u, y)
+
 
 @dataclass(frozen=True, eq=False)
 class Data:
@@ -41,6 +49,8 @@ class Data:
 
     experiments: tuple[Experiment, ...]
     listed: bool = False
+    #: Measured output values that `without_first` has made missing.
+    withheld: int = 0
 
     def __iter__(self) -> Iterator[Experiment]:
         return iter(self.experiments)
@@ -60,6 +70,13 @@ class Data:
     def observed(self) -> int:
         """The number of output values that are not missing."""
         return sum(e.y.size - int(np.count_nonzero(np.isnan(e.y))) for e in self)
+
+    def without_first(self, samples: int) -> Data:
+        """With the first `samples` outputs of each experiment missing."""
+        if not samples:
+            return self
+        fewer = Data(tuple(e.without_first(samples) for e in self), self.listed)
+        return Data(fewer.experiments, self.listed, self.withheld + self.observed - fewer.observed)
 
     def unpack(self, arrays: Sequence[Array]) -> Any:
         """Shape one (N, ny, ...) array for each experiment the way the user gave the data."""

@@ -150,22 +150,30 @@ cdef inline void add_product(
         out[i] += factor * (a[0] * b[i] + a[i] * b[0])
 
 
-cdef void equilibrate(Filter* f, const double* x, double* y) noexcept nogil:
-    """Set the state that the constant input x holds, using the jet y as scratch."""
+cdef bint static_output(Filter* f, const double* x, double* y) noexcept nogil:
+    """The jet y that the constant input x holds. False, and zero, for an integrator."""
     cdef int i, j, s = f.stride
     cdef double total = 0
     for i in range(f.order + 1):
         total += f.a[i * s]
-    memset(f.z, 0, f.order * s * sizeof(double))
-    if fabs(total) < 1e-15:  # an integrator has no equilibrium, and starts at rest
-        return
-    # y·Σa = x·Σb
     memset(y, 0, s * sizeof(double))
+    if fabs(total) < 1e-15:
+        return False
+    # y·Σa = x·Σb
     for i in range(f.order + 1):
         add_product(y, 1 / total, f.b + i * s, x, s)
     for i in range(f.order + 1):
         for j in range(1, s):
             y[j] -= y[0] * f.a[i * s + j] / total
+    return True
+
+
+cdef void equilibrate(Filter* f, const double* x, double* y) noexcept nogil:
+    """Set the state that the constant input x holds, or else rest, using the jet y as scratch."""
+    cdef int i, s = f.stride
+    memset(f.z, 0, f.order * s * sizeof(double))
+    if not static_output(f, x, y):
+        return
     for i in range(f.order, 0, -1):
         if i < f.order:
             memcpy(f.z + (i - 1) * s, f.z + i * s, s * sizeof(double))

@@ -85,12 +85,16 @@ cdef class Stage:
 
 @cython.final
 cdef class Flow:
-    """The signals of a chain for the input u. See `lpem.models.closed_form.layout` for the arguments."""
+    """The signals of a chain for the input u. `closed_form/layout.py` has the arguments."""
 
     cdef Arena arena
     cdef object layout
     cdef object record
     cdef const double* u  # `samples` rows, from the time `origin`
+    cdef double* past     # the `dead_time` rows before those, or NULL if they equal the first
+    cdef int* lags        # [tap][channel of u, lag]
+    cdef int taps, postponed, dead_time
+    cdef int begin        # the time at which the filters have the start state
     cdef readonly int lanes
     cdef int stride, active, own_lanes, chunk, columns
     cdef int nu, nx, ny, first_filters, filters, states
@@ -122,6 +126,12 @@ cdef class Flow:
         self.periodic, self.at_rest = initial == "periodic", initial == "zero"
         self.resting = initial == "estimate" and start is None
         self.clock = -lead_in
+        self.taps, self.postponed = len(layout.taps), layout.postponed
+        self.lags, self.dead_time = self.arena.take_ints(2 * self.taps), layout.dead_time
+        for i, (channel, lag) in enumerate(layout.taps):
+            self.lags[2 * i], self.lags[2 * i + 1] = channel, lag
+        if initial == "estimate" and (by_state or start is not None):
+            self.begin = self.dead_time
         f0, f, self.columns, calls_back = curves
         self.chunk = min(CALLBACK_CHUNK if calls_back else CHUNK, max(self.samples, lead_in, 16))
         self.jets = self.arena.take_jets(jets, s)
@@ -138,9 +148,9 @@ cdef class Flow:
                 self.seed(self.bank + i, state)
             state += order
         self.f0, self.f = self.stages(f0, 1), self.stages(f, self.columns)
-        self.raw = self.shaped = self.signal(self.nu)
+        self.raw = self.shaped = self.signal(self.taps)
         if self.f0 is not None:
-            self.shaped = self.signal(self.nu)
+            self.shaped = self.signal(self.taps)
         self.m = self.signal(self.nx) if self.first_filters else self.shaped
         self.g = self.signal(self.nx * self.columns) if self.f is not None else self.m
         self.mu, self.scratch = self.signal(self.ny), self.arena.take(s)
@@ -184,26 +194,50 @@ cdef class Flow:
                     stage.transient.allocate(1, columns, degree, self.lanes)
         return stage
 
-    cdef int advance(self, int count) except -1 nogil:
-        """Compute the next `count` samples. Before and after the record, u repeats."""
-        cdef Py_ssize_t s = self.stride, at = (self.clock - self.origin) % self.samples
-        cdef int t, i, j, run, nu = self.nu, ny = self.ny
+    cdef inline int before(self, Py_ssize_t time, int count) noexcept nogil:
+        """How many of the next `count` samples come before `time`."""
+        return <int>max(0, min(count, time - self.clock))
+
+    cdef void read(self, int tap, int count) noexcept nogil:
+        """Fetch the next `count` inputs of a tap. After the record, u repeats."""
+        cdef Py_ssize_t nu = self.nu, step = self.taps * self.stride
+        cdef Py_ssize_t at = self.clock - self.origin - self.lags[2 * tap + 1]
+        cdef int i, run, t = 0 if self.periodic else <int>max(0, min(count, -at))
+        cdef const double* u = self.u + self.lags[2 * tap]
+        cdef double* out = self.raw + tap * self.stride
+        for i in range(t):
+            out[i * step] = u[0] if self.past == NULL else self.past[
+                (self.dead_time + at + i) * nu + self.lags[2 * tap]
+            ]
+        at = (at + t) % self.samples
         at += self.samples if at < 0 else 0
-        t = 0
-        while t < count and nu:
+        while t < count:
             run = <int>min(count - t, self.samples - at)
-            for i in range(run * nu):
-                self.raw[(t * nu + i) * s] = self.u[at * nu + i]
+            for i in range(run):
+                out[(t + i) * step] = u[(at + i) * nu]
             t, at = t + run, 0
+
+    cdef int advance(self, int count) except -1 nogil:
+        """Compute the next `count` samples."""
+        cdef Py_ssize_t s = self.stride
+        cdef int t, i, j, taps = self.taps, ny = self.ny
+        cdef int columns = 1 if self.f is None else self.columns
+        for i in range(taps):
+            self.read(i, count)
         if self.f0 is not None:
-            through(self.f0, self, self.raw, self.shaped, nu, count)
-        self.mix(0, self.first_filters, self.shaped, nu, 1, self.m, self.nx, count)
+            through(self.f0, self, self.raw, self.shaped, taps, count)
+        for i in range(taps if self.at_rest else 0):
+            for t in range(self.before(self.lags[2 * i + 1], count)):
+                memset(self.shaped + (t * taps + i) * s, 0, s * sizeof(double))
+        self.mix(0, self.first_filters, self.shaped, taps, 1, self.m, self.nx, count)
         if self.f is not None:
             through(self.f, self, self.m, self.g, self.nx, count)
-        cdef int columns = 1 if self.f is None else self.columns
+            if self.at_rest:
+                memset(self.g, 0, self.before(self.postponed, count) * self.nx * columns * s * 8)
         cdef const double* base = self.g
         if self.filters > self.first_filters:
-            self.mix(self.first_filters, self.filters, base, self.nx, columns, self.mu, ny, count)
+            i = self.nx if self.first_filters else taps
+            self.mix(self.first_filters, self.filters, base, i, columns, self.mu, ny, count)
             base, columns = self.mu, 1
         elif self.nx == 0:
             base, columns = self.scratch, 0  # a time series: zeros
@@ -227,7 +261,9 @@ cdef class Flow:
     ) noexcept nogil:
         """Run the filters of one linear block, which are listed output by output."""
         cdef Py_ssize_t s = self.stride
-        cdef int i, state = 0
+        cdef double* out
+        cdef int i, j, t, state = 0, idle = self.before(self.begin, count) if self.begin else 0
+        cdef bint add
         cdef Filter* f
         for i in range(end):
             f = self.bank + i
@@ -236,9 +272,16 @@ cdef class Flow:
                     equilibrate(f, x + f.source * columns * s, self.scratch)
                     if self.lanes > self.own_lanes:
                         self.seed(f, state)
+                add = i > begin and f.target == self.bank[i - 1].target
+                for t in range(idle):  # the start state waits for `begin`
+                    static_output(f, x + (t * inputs + f.source) * columns * s, self.scratch)
+                    out = y + (t * outputs + f.target) * s
+                    for j in range(s):
+                        out[j] = self.scratch[j] + (out[j] if add else 0.0)
                 run_filter(
-                    f, self.active, x + f.source * columns * s, inputs * columns * s,
-                    y + f.target * s, outputs * s, count, f.source > 0,
+                    f, self.active, x + (idle * inputs + f.source) * columns * s,
+                    inputs * columns * s, y + (idle * outputs + f.target) * s, outputs * s,
+                    count - idle, add,
                 )
             state += f.order
 

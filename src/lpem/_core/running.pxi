@@ -24,6 +24,7 @@ cdef class Running(Stream):
         self.sweep, self.nu, self.ny, self.arena = sweep, sweep.flow.nu, sweep.ny, Arena()
         sweep.hand_over, sweep.c.predictions = -1, True
         sweep.c.blocks = sweep.arena.take(sweep.chunk * sweep.ny * sweep.ny)
+        sweep.flow.past = self.arena.take(sweep.flow.dead_time * self.nu)
         size = sweep.arena.mirror(NULL, False) + sweep.flow.arena.mirror(NULL, False)
         self.saved = <char*>self.arena.take(size // sizeof(double))
 
@@ -45,10 +46,14 @@ cdef class Running(Stream):
     ) except -1 nogil:
         cdef Py_ssize_t i, at, skip, done, ny = self.ny, origin = self.sweep.clock
         cdef bint undo = self.sweep.band > 0 or not keep
+        cdef Py_ssize_t held = self.sweep.flow.dead_time * self.nu, fresh = min(n * self.nu, held)
+        cdef double* past = self.sweep.flow.past
         if n <= 0:
             return 0
         if not keep:
             self.mirror(False)
+        for i in range(held if origin == 0 else 0):
+            past[i] = u[i % self.nu]
         self.sweep.y, self.sweep.origin, self.sweep.samples = y, origin, origin + n
         self.sweep.flow.u, self.sweep.flow.origin, self.sweep.flow.samples = u, origin, n
         while True:
@@ -69,4 +74,7 @@ cdef class Running(Stream):
                 ]
         if undo:
             self.mirror(True)
+        if keep and held:
+            memmove(past, past + fresh, (held - fresh) * sizeof(double))
+            memcpy(past + held - fresh, u + n * self.nu - fresh, fresh * sizeof(double))
         return 0

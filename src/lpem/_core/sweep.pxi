@@ -116,9 +116,10 @@ cdef class Sweep:
             self.c.e = self.arena.take(self.chunk * self.ny * self.stride)
             self.c.var = self.arena.take(self.chunk * self.ny * self.var_stride)
             self.c.g_stride, self.c.stride = self.var_stride, self.stride
-            for i in range(self.samples if self.hand_over >= 0 else 0):
-                if y[i, 0] != y[i, 0]:  # a gap needs the Kalman filter again
-                    self.hand_over = -1
+            for i in range(self.samples - 1 if self.hand_over >= 0 else -1, -1, -1):
+                if y[i, 0] != y[i, 0]:  # the gains settle anew after the last gap
+                    self.hand_over = -1 if 2 * i > self.samples else self.hand_over + i + 1
+                    break
             if self.hand_over >= 0:
                 row, order, _ = layout.v
                 self.steady_var = self.source.jets + (row + 2 * order + 2) * self.var_stride

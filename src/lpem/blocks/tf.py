@@ -14,7 +14,7 @@ from lpem.signals import Array, as_real, check_count
 
 MAX_POLES = 100
 MAX_NUMERATOR = 1000
-MAX_DELAY = 1000
+MAX_DELAY = 10_000
 
 
 class TF(Block):

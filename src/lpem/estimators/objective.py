@@ -109,6 +109,7 @@ class Objective:
     ) -> None:
         if isinstance(weight, Model):
             weight = ModelWeight(weight, initial if initial in weight.initial_modes else "zero")
+        data = data.without_first(model.dead_time(initial))
         self.model, self.data, self.criterion, self.initial = model, data, criterion, initial
         self.errors = Errors(criterion, weight, prefilter)
         self.basis, self.origin, self.penalty, self.workers = basis, origin, penalty, workers

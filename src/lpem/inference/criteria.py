@@ -37,7 +37,9 @@ def information_criteria(estimate: Estimate) -> InformationCriteria:
         squares = objective.value(estimate.theta) - objective.extras(estimate.theta)
         value = n * (1 + math.log(max(squares / n, np.finfo(float).tiny)))
         k += not isinstance(model, Chain)
-    return from_deviance(value + n * math.log(2 * math.pi), k, n)
+    # Outputs within a dead time count as average ones, so that models of any delay compare.
+    measured = n + estimate.data.withheld
+    return from_deviance(measured * (value / n + math.log(2 * math.pi)), k, measured)
 
 
 def from_deviance(deviance: float, k: int, n: int) -> InformationCriteria:

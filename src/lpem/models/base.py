@@ -83,6 +83,10 @@ class Model(Immutable, ABC):
         """
         return self
 
+    def dead_time(self, initial: str) -> int:
+        """`Point.dead_time`: how many outputs of each record an estimate must go without."""
+        return 0
+
     def hidden(self, initial: str) -> Hidden | None:
         """The hidden signal for particle methods; None if y is Gaussian at the current values."""
         raise ValueError(
@@ -220,6 +224,7 @@ class Model(Immutable, ABC):
         data = _with_outputs(u, y)
         model, mode = self.adapted(data), self.check_initial(initial)
         particles, draws = likelihood.check_particles(particles), generator(rng, "likelihood")
+        data = data.without_first(model.dead_time(mode))
         theta, hidden = model.theta(), model.hidden(mode)
         if hidden is not None:
             return likelihood.run_filter(hidden, theta[:, None], data, particles, draws).value

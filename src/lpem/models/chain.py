@@ -145,6 +145,9 @@ class Chain(Model):
         identity = (Polynomial([0, 1]),) * len(self.links.G1)
         return self.with_links(w=(), f=identity, G2=(), v=(), offset=(0.0,) * len(identity))
 
+    def dead_time(self, initial: str) -> int:
+        return self.layout.dead_time if initial == "estimate" else 0
+
     def hidden(self, initial: str) -> HiddenChain | None:
         return None if is_gaussian(self) else HiddenChain(self, initial)
 

@@ -130,12 +130,11 @@ class LinearModel(Chain):
         terms = (0.0 if i in between else term for i, term in enumerate(noise.terms))
         return self.with_links(v=(noise.with_terms(terms),))
 
-    def for_output(self, output: int, delayed: bool = True) -> LinearModel:
-        """The model of one output alone, without values, and unless `delayed` without delays."""
+    def for_output(self, output: int) -> LinearModel:
+        """The model of one output alone, without values."""
         row = self._rows[output]
         orders: dict[str, Any] = row._asdict() | {"na": row.nd}
         orders |= {name: [list(orders[name])] if self.nu else 0 for name in _BY_PAIR}
-        orders["nk"] = orders["nk"] if delayed else 0
         return LinearModel(self.kind, orders, self.links.offset[output], (self.nu or 0, 1))
 
     def __repr__(self) -> str:

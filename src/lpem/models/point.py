@@ -97,6 +97,9 @@ class Point(ABC):
 
     #: Unknown start states in each experiment; 0 unless `initial="estimate"`.
     states: int = 0
+    #: First outputs that depend on unknown inputs from before the record. The start state is the
+    #: state after them, and does not tell them.
+    dead_time: int = 0
     #: Whether μ is linear in the start state and Σ is free of it.
     linear_in_state: bool = False
 

@@ -16,12 +16,13 @@ from lpem.errors import Infeasible
 from lpem.models.point import Criterion, Point
 from lpem.signals import Array, Experiment
 
+_VAGUE = 1e12  # widens the variance of outputs that unknown inputs reach
 _RUN = 2**20  # entries of the running information matrices that are held at once
 
 
 def innovations(point: Point, experiment: Experiment) -> tuple[Array, Array]:
     """e (N, ny), NaN where y is missing, and the blocks of Λ (N, ny, ny)."""
-    if point.states:
+    if point.states or point.dead_time:
         predicted, var = predict(point, experiment)
         return experiment.y - predicted, var
     e, var = point.one_step(experiment)
@@ -39,8 +40,21 @@ def predict_with_start(
     point: Point, experiment: Experiment, steps: int = 1
 ) -> tuple[Array, Array, Array | None]:
     """`predict`, and the start state that was inferred last."""
-    if not point.states:
-        return *_from_start(point, experiment, steps, None), None
+    dead = point.dead_time
+    experiment = experiment.without_first(dead)
+    if point.states:
+        predicted, var, start = _inferring_the_start(point, experiment, steps)
+    else:
+        (predicted, var), start = _from_start(point, experiment, steps, None), None
+    if dead:
+        predicted[:dead] = point.mean(experiment.head(dead)).value
+        var[:dead] *= _VAGUE
+    return predicted, var, start
+
+
+def _inferring_the_start(
+    point: Point, experiment: Experiment, steps: int
+) -> tuple[Array, Array, Array]:
     spread, centre = point.state_spread(experiment), point.equilibrium(experiment)
     reach = min(len(experiment), 2 * point.memory + steps)
     predicted = np.empty(experiment.y.shape)
@@ -53,7 +67,7 @@ def predict_with_start(
             rest = _from_start(point, experiment, steps, start)
             predicted[done:], var[done:] = rest[0][done:], rest[1][done:]
             break
-        end = reach if point.linear_in_state else min(max(2 * done, steps + 1), reach)
+        end = reach if point.linear_in_state else min(_renewal(point, done, steps), reach)
         part = _with_start_unknown(point, experiment.head(end), steps, start, spread, z)
         predicted[done:end], var[done:end] = part[0][done:], part[1][done:]
         done = end
@@ -73,6 +87,10 @@ def forecast(
     mean, var = predict(point, Experiment(u, np.vstack([experiment.y, unseen])))
     future = slice(samples, samples + len(u_future))
     return mean[future], var[future]
+
+
+def _renewal(point: Point, done: int, steps: int) -> int:
+    return point.dead_time + max(2 * (done - point.dead_time), steps + 1)
 
 
 def _from_start(
@@ -111,7 +129,7 @@ def _with_start_unknown(
 
 def _refined(point: Point, past: Experiment, centre: Array, spread: Array, z: Array) -> Array:
     """The most probable z given the `past`, by Gauss-Newton steps that are halved as needed."""
-    if not len(past):
+    if len(past) <= point.dead_time:
         return z
     best: Any = np.inf
     step: Any = np.zeros_like(z)

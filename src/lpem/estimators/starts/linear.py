@@ -26,7 +26,6 @@ from lpem.signals import Array, Data, Experiment, generator
 
 _GLANCE = 8192  # samples that place a model of order 1 or 2 in its valley
 _TRIAL = 30_000  # samples on which proposals are compared
-_LONG_DELAY = 10  # each sample of delay is a start state, which makes a search dear
 _NOISE_RADIUS = 0.99
 _ONE = np.ones(1)
 
@@ -92,11 +91,7 @@ def _start(model: LinearModel, output: int, data: Data, initial: str) -> list[fl
 def _best_refined(
     model: LinearModel, output: int, starts: list[list[float]], data: Data, initial: str
 ) -> list[float]:
-    delays = model.output_orders(output).nk
-    undelayed = _LONG_DELAY < max(delays, default=0) < min(map(len, data))
-    if undelayed:
-        data, initial = Data(tuple(_undelayed(one, delays) for one in data)), "estimate"
-    model = model.for_output(output, delayed=not undelayed)
+    model = model.for_output(output)
     if initial != "periodic":
         data = _shortened(data, _TRIAL)
     criterion = Criterion.OE_QPEM if model.kind == "oe" else Criterion.OL_WQPEM
@@ -288,13 +283,6 @@ class _Record:
             return y
         time = np.arange(len(y))
         return np.interp(time, time[self.observed], y[self.observed])
-
-
-def _undelayed(experiment: Experiment, delays: tuple[int, ...]) -> Experiment:
-    """From the first output that every delayed input reaches, with the inputs moved up to it."""
-    first, length = max(delays), len(experiment)
-    columns = [x[first - nk : length - nk] for x, nk in zip(experiment.u.T, delays, strict=True)]
-    return Experiment(np.column_stack(columns), experiment.y[first:])
 
 
 def _only(data: Data, output: int) -> Data:

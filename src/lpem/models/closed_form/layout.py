@@ -17,6 +17,9 @@ from lpem.signals import Array
 
 Matrix = tuple[tuple[TF, ...], ...]
 _SILENCE = Noise(0.0)
+#: The longest delay that stays in its filter, where each sample of it is a state.
+SHORT_DELAY = 8
+_MAX_UNSHARED = 1000
 
 
 class Links(NamedTuple):
@@ -42,12 +45,22 @@ class Links(NamedTuple):
 
 
 class FilterRows(NamedTuple):
-    """b₀..bₙ start at `row`, and a₀..aₙ follow; a delay is leading zeros of b."""
+    """b₀..bₙ start at `row`, and a₀..aₙ follow; a short delay is leading zeros of b.
+
+    `source` is a tap for the block that the input enters, and otherwise a channel of f.
+    """
 
     row: int
     order: int
     source: int
     target: int
+
+
+class Tap(NamedTuple):
+    """An input, read `lag` samples late."""
+
+    channel: int
+    lag: int
 
 
 class NoiseRows(NamedTuple):
@@ -65,14 +78,23 @@ class NoiseRows(NamedTuple):
 
 
 class Layout:
-    """The structure of a chain as row numbers. It does not depend on the parameters' values."""
+    """The structure of a chain as row numbers. It does not depend on the parameters' values.
+
+    A long delay costs no state: its filter reads the input late, through a `Tap`. One that all of
+    G2 shares commutes with f and with w, so it goes to the taps too, and postpones w and f.
+    """
 
     def __init__(self, links: Links, parameters: Parameters) -> None:
         self._rows: list[Coefficient] = []
         self.f0 = [self._add(f.terms) for f in links.f0]
-        self.G1 = self._add_matrix(links.G1)
+        #: The samples by which everything before G2 runs late.
+        self.postponed = _shared_delay(links.G2) if links.G1 else 0
+        self.taps: list[Tap] = []
+        self.G1 = self._add_tapped(links.G1)
         self.f = [self._add(f.terms) for f in links.f]
-        self.G2 = self._add_matrix(links.G2)
+        self.G2 = self._add_inner(links.G2) if links.G1 else self._add_tapped(links.G2)
+        #: The first outputs, which inputs from before the record reach through a tap.
+        self.dead_time = max((tap.lag for tap in self.taps), default=0)
         self.offset = self._add(links.offset)
         ny, nx = len(links.offset), len(links.G1) or len(links.G2[0] if links.G2 else ())
         nu = len(links.G1[0]) if links.G1 else nx
@@ -124,15 +146,33 @@ class Layout:
         b, a = [*[0.0] * delay, *tf.num_terms], [1.0, *tf.den_terms]
         return self._add([*b, *[0.0] * (order + 1 - len(b)), *a, *[0.0] * (order + 1 - len(a))])
 
-    def _add_matrix(self, matrix: Matrix) -> list[FilterRows]:
-        filters = []
+    def _placed(self, tf: TF, delay: int, source: int, target: int) -> FilterRows:
+        order = max(tf.na, delay + tf.nb - 1)
+        return FilterRows(self._add_filter(tf, delay, order), order, source, target)
+
+    def _add_tapped(self, matrix: Matrix) -> list[FilterRows]:
+        filters: list[FilterRows] = []
+        taps: dict[Tap, int] = {}
         for target, row in enumerate(matrix):
-            for source, tf in enumerate(row):
-                order = max(tf.na, tf.delay + tf.nb - 1)
-                filters.append(
-                    FilterRows(self._add_filter(tf, tf.delay, order), order, source, target)
-                )
+            for channel, tf in enumerate(row):
+                lag = tf.delay if tf.delay > SHORT_DELAY else 0
+                source = taps.setdefault(Tap(channel, lag + self.postponed), len(taps))
+                filters.append(self._placed(tf, tf.delay - lag, source, target))
+        self.taps += taps
         return filters
+
+    def _add_inner(self, matrix: Matrix) -> list[FilterRows]:
+        excess = max((tf.delay for row in matrix for tf in row), default=0) - self.postponed
+        if excess > _MAX_UNSHARED:
+            raise ValueError(
+                f"the delays in G2 differ by {excess} samples, and the limit is {_MAX_UNSHARED}; "
+                "give each channel's delay to G1, or shift the outputs"
+            )
+        return [
+            self._placed(tf, max(tf.delay - self.postponed, 0), source, target)
+            for target, row in enumerate(matrix)
+            for source, tf in enumerate(row)
+        ]
 
     def _add_noise(self, noises: tuple[Noise, ...], channels: int, lifted: bool) -> NoiseRows:
         filters: list[tuple[TF, int]] = []
@@ -142,7 +182,8 @@ class Layout:
             # A delay that a block's channels share only postpones the noise, and costs no state.
             first, shared = len(filters), min(h.delay for h in noise.filters)
             filters += [(h, h.delay - shared) for h in noise.filters]
-            onsets += [shared if noise.initial == "zero" else -1] * noise.channels
+            onset = shared + self.postponed * lifted
+            onsets += [onset if noise.initial == "zero" else -1] * noise.channels
             pairs = ((i, j) for i in range(first, len(filters)) for j in range(first, i + 1))
             for (i, j), term in zip(pairs, noise.var_terms, strict=True):
                 cov[i][j] = cov[j][i] = term
@@ -153,6 +194,12 @@ class Layout:
             self._add_filter(h, delay, order)
         self._add([term for line in cov for term in line])
         return NoiseRows(row, order, tuple(onsets))
+
+
+def _shared_delay(matrix: Matrix) -> int:
+    """The delay of every filter that passes anything, if it is long."""
+    delay = min((tf.delay for row in matrix for tf in row if tf.num_terms != (0,)), default=0)
+    return delay if delay > SHORT_DELAY else 0
 
 
 def polynomials(values: Array, row: int, order: int) -> tuple[Array, Array]:

@@ -51,6 +51,7 @@ class ChainPoint(Point):
         self.jets = layout.jets(theta, directions)
         self.values = self.jets[:, 0]
         self.states = layout.sizes[3] if initial == "estimate" else 0
+        self.dead_time = model.dead_time(initial)
         self.linear_in_state = not layout.G1
         first = second = 0
         for i, (row, order, _, _) in enumerate(layout.G1 + layout.G2):
@@ -98,6 +99,7 @@ class ChainPoint(Point):
             if len(c) > 1 and math.isfinite(sum(c.tolist())):  # the predictor's poles are v's zeros
                 zeros = settling_time(c)
                 time = max(time, sum(self.settling) + (NEVER if zeros < 0 else zeros))
+        time += self.layout.dead_time
         return min(time + 1 + (self.w_settling if self.model.links.w else 0), NEVER)
 
     def equilibrium(self, experiment: Experiment) -> Array:
@@ -146,6 +148,7 @@ class ChainPoint(Point):
         if second not in self._curves:
             form = self.form if second else None
             f0 = [self._curve(f, layout.f0[i], None, None) for i, f in enumerate(links.f0)]
+            f0 = f0 and [f0[tap.channel] for tap in layout.taps]
             f = [
                 self._curve(f, layout.f[i], i if links.w else None, form)
                 for i, f in enumerate(links.f)

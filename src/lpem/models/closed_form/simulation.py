@@ -36,15 +36,21 @@ def _through_f(
     x = quiet.flow(experiment).signals(True)[..., 0]
     if lead:
         x = np.pad(x, ((lead, 0), (0, 0)), "wrap" if quiet.initial == "periodic" else "edge")
+    late = quiet.layout.postponed  # x has that part of G2's delay already
     if rng is not None and links.w:
-        x += _draw(links.w, samples, lead, rng)
+        x += _draw(links.w, max(samples - late, 1), lead + late, rng)[: len(x)]
     z = [f(x[:, i]) for i, f in enumerate(links.f)]
     for f, values in zip(links.f, z, strict=True):
         if np.isnan(values).any():
             sample = max(int(np.argmax(np.isnan(values))) - lead, 0)
             raise Infeasible(f"the function in {f!r} is not finite at sample {sample}")
     if links.G2:
-        z = [sum(_filter(g.num, g.den, z[i]) for i, g in enumerate(row)) for row in links.G2]
+        if late and quiet.initial == "zero":
+            z = [np.where(np.arange(samples) < late, 0.0, one) for one in z]
+        z = [
+            sum(_filter(g.num[min(late, g.delay) :], g.den, z[i]) for i, g in enumerate(row))
+            for row in links.G2
+        ]
     return np.column_stack(z)[lead:] + np.nan_to_num([float(c) for c in links.offset])
 
 

@@ -57,6 +57,8 @@ def spread(point: ChainPoint, experiment: Experiment) -> Array:
         return np.nan_to_num(np.column_stack(columns)) if columns else x
 
     first = second = through(head.u, links.f0, layout.f0)
+    if layout.dead_time:
+        first = second = first[:, [tap.channel for tap in layout.taps]]
     if layout.G1 and layout.G2:
         latent = point.flow(head, lanes=False).signals(True)[..., 0]
         second = through(latent, links.f, layout.f)
