@@ -18,3 +18,4 @@ cdef class Callback:
     # out (rows, size) = fn(x (nx, size), u[t], p). Takes the GIL only for a Python function.
     cdef int call(self, double* out, const double* x, Py_ssize_t t) except -1 nogil
     cdef int interpret(self, double* out, const double* x, Py_ssize_t t) except -1
+    cdef bint take(self, double* out, value) noexcept

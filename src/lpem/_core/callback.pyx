@@ -1,5 +1,8 @@
 """A user's f or g, Python or compiled, behind one call that kernels can make without the GIL."""
 
+from cpython.buffer cimport (
+    PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+)
 from cpython.pycapsule cimport PyCapsule_GetContext, PyCapsule_GetName, PyCapsule_GetPointer
 from libc.string cimport memcpy
 
@@ -9,6 +12,22 @@ from lpem.errors import Infeasible
 
 cdef object ndarray = np.ndarray
 cdef object float64 = np.dtype(float)
+
+
+cdef bint _copy(double* out, value, int rows, int size) noexcept:
+    """Copy `value` if it is a C-ordered float64 array of shape (rows, size), or a lone row."""
+    cdef Py_buffer view
+    if type(value) is not ndarray or value.dtype is not float64:
+        return False
+    PyObject_GetBuffer(value, &view, PyBUF_STRIDES)
+    cdef bint fits = (
+        0 < view.ndim <= 2 and view.shape[view.ndim - 1] == size
+        and view.len == 8 * rows * size and PyBuffer_IsContiguous(&view, b"C")
+    )
+    if fits:
+        memcpy(out, view.buf, view.len)
+    PyBuffer_Release(&view)
+    return fits
 
 
 cdef class Callback:
@@ -51,12 +70,23 @@ cdef class Callback:
                 f" row of Q; u has shape {self.u.shape[1:]}; p has the names {list(self.p)}"
             )
             raise
-        if type(value) is ndarray and value.dtype is float64 and value.shape == self.out.shape:
-            self.out[...] = value
-        else:
-            self._convert(value, t)
+        if self.take(out, value):
+            return 0
+        self._convert(value, t)
         memcpy(out, &self.out_buffer[0, 0], sizeof(double) * self.rows * self.size)
         return 0
+
+    cdef bint take(self, double* out, value) noexcept:
+        """Copy `value` if it is whole rows of float64, as it nearly always is."""
+        cdef int i
+        if type(value) is not list and type(value) is not tuple:
+            return _copy(out, value, self.rows, self.size)
+        if len(value) != self.rows:
+            return False
+        for i in range(self.rows):
+            if not _copy(out + i * self.size, value[i], 1, self.size):
+                return False
+        return True
 
     def _convert(self, value, t):
         """Take a list of rows, of which some may be constants, or a lone row."""

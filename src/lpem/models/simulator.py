@@ -9,13 +9,15 @@ import numpy as np
 
 from lpem._core.ensemble import Tally, refusal
 from lpem.blocks.param import Param
-from lpem.models.ensemble.simulated import Plan, SimulatedModel, SimulatedPoint, band_width
+from lpem.models.ensemble.point import SimulatedPoint
+from lpem.models.ensemble.simulated import Plan, SimulatedModel, band_width
 from lpem.models.general import call, check_callable, user_input
 from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, generator
 
 MAX_REALISATIONS = 2**20
 _CHUNK = 2**21  # samples of all realisations in one call of fn: 16 MB for each output
 _LEAST_CHUNK = 16
+_LONG = 24_000  # up to this length, fn gets only whole records, so it may assume their length
 _TILE = 2**15  # values turned at once, which stay in the cache
 
 
@@ -45,7 +47,7 @@ class Simulator(SimulatedModel):
     initial_modes = ("estimate", "zero")
     fn: Callable[..., Any]
     sizes = tuple(2**k for k in range(9, 15))
-    rate = 1.0
+    rate, most = 1.0, 4000
 
     def __init__(
         self,
@@ -107,6 +109,8 @@ class SimulatorPoint(SimulatedPoint):
         plan: Plan,
         samples: int | None = None,
     ) -> tuple[Array, Array]:
+        if samples is not None and len(experiment) > _LONG:
+            experiment = experiment.head(samples)
         chunk = max(_CHUNK // len(experiment), _LEAST_CHUNK)
         chunks = -(-plan.size // chunk)
         mean: Any = 0.0

@@ -21,6 +21,7 @@ _EXPERIMENTS = 4
 
 def candidates(model: GeneralModel, data: Data, initial: str) -> list[GeneralModel]:
     """Copies in which every parameter has a value and `noise_only` is known, best first."""
+    model = model.adapted(data)
     theta = model.parameters.values
     unknown = np.flatnonzero(np.isnan(theta))
     if not len(unknown):
