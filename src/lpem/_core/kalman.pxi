@@ -11,14 +11,16 @@ ctypedef fused column:
     vec
 
 cdef enum:
-    SMALL = 4  # up to this many states, one output and no band: dense code of fixed size
+    SMALL = 4  # up to this many states, one output and no window: dense code of fixed size
 
 
 cdef struct Kalman:
     System system
+    Window window
     Group group
+    int states        # the system's r, then the window's
     int signals       # how many `column`s are filtered
-    double* x         # [signal][r]
+    double* x         # [signal][states]
     double* next      # rows
     double* W
     double* diagonal  # of P, a step earlier
@@ -26,7 +28,7 @@ cdef struct Kalman:
     double* prior     # [channel][channel]: the block of Λ
     # A system without w has constant gains once P has converged.
     Py_ssize_t calm, steady_at
-    # Extra states that are propagated but never corrected: [r][passive], and M times them.
+    # Extra states that are propagated but never corrected: [states][passive], and M times them.
     int passive
     double* kept
     double* moved
@@ -189,6 +191,7 @@ cdef inline void correct(
     cdef Py_ssize_t at
     cdef column total, entry, error
     cdef number* M = <number*>s.M
+    cdef int waiting = kf.window.count if n < 0 else 0
     cdef bint dense = n < 0 and sizeof(column) == sizeof(double) and s.turned != NULL
     cdef vec left = ZERO, right = ZERO
     if dense:
@@ -220,8 +223,12 @@ cdef inline void correct(
             if j and c.seen[t * ny + i]:
                 for e in range(i + 1, rows):
                     next[e] += times(gains[i * s.ld + e], error)
+                for e in range(waiting):
+                    x[s.r + e] += times((<number*>kf.window.gains)[i * waiting + e], error)
     for i in range(rows - ny):
         x[i] = next[ny + i]
+    for i in range(s.nx if waiting else 0):
+        x[s.ends + i], x[s.r + oldest(s, i)] = x[s.r + oldest(s, i)], x[s.ends + i]
 
 
 cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noexcept nogil:
@@ -231,6 +238,7 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
     cdef int ny = s.ny if n < 0 else 1, r = s.r if n < 0 else n, rows = ny + r
     cdef int ld = s.ld if n < 0 else n + 1
     cdef bint complete, moving, whole = n < 0 and sizeof(number) == sizeof(double)
+    cdef bint windowed = n < 0 and kf.window.count
     cdef number entry
     # With a fixed size, the state of the recursion stays in registers.
     cdef number small_P[SMALL * (SMALL + 1)]
@@ -256,6 +264,8 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
         kf.calm += 1
         if kf.steady_at < 0 or kf.calm < kf.steady_at:
             congruence(s, n, P, <number*>kf.W if n < 0 else &small_W[0], Z)
+            if windowed:
+                move_window(&kf.window, s, one)
             for i in range(ny):
                 for j in range(i + 1):
                     prior[i * ny + j] = prior[j * ny + i] = Z[i * ld + j]
@@ -264,6 +274,8 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
                     entry = prior[i * ny + i]
                     if not absorb(Z, rows, ld, i, value(entry), gains + i * ld, whole):
                         return t
+                    if windowed:
+                        absorb_window(&kf.window, s, i, Z[i * ld + i], gains + i * ld)
             if s.nx == 0 and kf.steady_at < 0:
                 moving = not complete
                 for i in range(ny, rows):
@@ -277,6 +289,8 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
             for i in range(0 if whole else r):
                 for j in range(i + 1):
                     P[i * ld + j] = P[j * ld + i] = Z[(ny + i) * ld + ny + j]
+            if windowed:
+                turn_window(&kf.window, s, Z)
         for i in range(ny):
             entry = prior[i * ny + i]
             if c.sequential and i:
@@ -287,7 +301,7 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
                 c.blocks[t * ny * ny + i] = value(prior[i])
         for i in range(kf.signals):
             correct(
-                kf, n, c, t, i, gains, <column*>kf.x + i * r,
+                kf, n, c, t, i, gains, <column*>kf.x + i * kf.states,
                 <column*>kf.next if n < 0 else &small_next[0], unit,
             )
     for i in range(n + 1):
@@ -299,7 +313,7 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
 
 cdef inline int sized_steps(Kalman* kf, Chunk* c, number one, column unit) noexcept nogil:
     cdef int r = kf.system.r, done
-    if kf.system.ny > 1 or r > SMALL or kf.passive:
+    if kf.system.ny > 1 or r > SMALL or kf.window.count or kf.passive:
         done = steps(kf, -1, c, one, unit)
     elif r == 0:
         done = steps(kf, 0, c, one, unit)
@@ -311,7 +325,7 @@ cdef inline int sized_steps(Kalman* kf, Chunk* c, number one, column unit) noexc
         done = steps(kf, 3, c, one, unit)
     else:
         done = steps(kf, 4, c, one, unit)
-    flush(kf.x, kf.signals * r * sizeof(column) // sizeof(double))
+    flush(kf.x, kf.signals * kf.states * sizeof(column) // sizeof(double))
     if kf.system.nx == 0:
         flush(kf.system.Z, kf.system.rows * kf.system.ld * sizeof(number) // sizeof(double))
     return done
@@ -333,7 +347,7 @@ cdef void move_passive(Kalman* kf, int count) noexcept nogil:
     cdef int i, e, j
     cdef double entry
     cdef double* row
-    cdef const double* source
+    cdef double* source
     for i in range(s.rows):
         row = kf.moved + <Py_ssize_t>i * kf.passive
         memset(row, 0, count * sizeof(double))
@@ -347,13 +361,28 @@ cdef void move_passive(Kalman* kf, int count) noexcept nogil:
             kf.kept + <Py_ssize_t>i * kf.passive, kf.moved + <Py_ssize_t>(s.ny + i) * kf.passive,
             count * sizeof(double),
         )
+    for i in range(s.nx if kf.window.count else 0):
+        row = kf.kept + <Py_ssize_t>(s.ends + i) * kf.passive
+        source = kf.kept + <Py_ssize_t>(s.r + oldest(s, i)) * kf.passive
+        for j in range(count):
+            row[j], source[j] = source[j], row[j]
+
+
+cdef inline double with_output(Kalman* kf, int state, int channel) noexcept nogil:
+    """The covariance of a state with a channel of y that was not seen, for plain numbers."""
+    cdef System* s = &kf.system
+    if state < s.r:
+        return s.Z[(s.ny + state) * s.ld + channel]
+    return (<double*>(kf.window.cross + channel * kf.window.width))[state - s.r]
 
 
 cdef int make_kalman(Kalman* kf, Arena arena, int width, int stride) except -1:
     """Allocate for a built system, with `width` doubles in a number and signals `stride` long."""
     cdef System* s = &kf.system
     kf.signals = 1 if width > 1 or stride == 1 else stride // WIDTH
-    kf.x, kf.next = arena.take(s.r * max(width, stride)), arena.take(s.ld * WIDTH)
+    make_window(&kf.window, s, arena, width)
+    kf.states = s.r + kf.window.count
+    kf.x, kf.next = arena.take(kf.states * max(width, stride)), arena.take(s.ld * WIDTH)
     kf.W, kf.diagonal = arena.take(s.ld * s.ld * max(width, 2)), arena.take(s.rows)
     kf.gains, kf.prior = arena.take(s.ny * s.ld * width), arena.take(s.ny * s.ny * width)
     kf.steady_at = -1

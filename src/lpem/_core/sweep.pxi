@@ -110,8 +110,8 @@ cdef class Sweep:
                 kf.system.settled = -self.warm_up if settled < 0 else settled + kf.system.band
                 make_kalman(kf, self.arena, min(self.var_stride, WIDTH), self.stride)
             self.band = kf.system.band
-            self.work = self.groups * 8.0 * kf.system.rows * (
-                kf.system.rows + kf.system.starts[kf.system.rows] + self.stride
+            self.work = self.groups * 8.0 * (self.ny + kf.states) * (
+                kf.states + kf.system.starts[kf.system.rows] + self.stride
             ) + 8.0 * self.groups * self.band * kf.system.columns
             self.c.e = self.arena.take(self.chunk * self.ny * self.stride)
             self.c.var = self.arena.take(self.chunk * self.ny * self.var_stride)
@@ -372,7 +372,7 @@ cdef class Sweep:
     cdef Kalman* with_passive(self, int count) except NULL:
         cdef Kalman* kf = self.filters
         kf.passive, self.hand_over = count, -1
-        kf.kept = self.arena.take(<size_t>kf.system.r * count)
+        kf.kept = self.arena.take(<size_t>kf.states * count)
         kf.moved = self.arena.take(<size_t>kf.system.rows * count)
         self.work += 2.0 * count * kf.system.starts[kf.system.rows]
         return kf
@@ -382,7 +382,7 @@ cdef class Sweep:
         cdef int i, j, slot = 0, ny = self.ny, width = 1 + self.lanes
         cdef int lane = WIDTH if self.stride > 1 else 1
         cdef Kalman* kf = self.with_passive(steps * width)
-        cdef int r = kf.system.r
+        cdef int r = kf.states
         result = np.empty((self.samples, ny, width))
         cdef double[:, :, ::1] out = result
         # A ring of the last `steps` filtered states runs on uncorrected; the oldest predicts.
@@ -416,8 +416,6 @@ cdef class Sweep:
                         out[at + i, j] = out[j, at + i] = kf.moved[i * kf.passive + j]
                     for j in range(ny):
                         out[at + i, at + j] = kf.prior[i * ny + j]
-                    for j in range(kf.system.r):
-                        kf.kept[<Py_ssize_t>j * kf.passive + at + i] = (
-                            kf.system.Z[(ny + j) * kf.system.ld + i]
-                        )
+                    for j in range(kf.states):
+                        kf.kept[<Py_ssize_t>j * kf.passive + at + i] = with_output(kf, j, i)
         return result

@@ -6,7 +6,8 @@
 # come from lifted states, the Wick powers of w's state. The others die out sooner, and are kept
 # over `band` lags by a window that holds the last values of z. The window delays y by `band` steps.
 #
-# States, in order: lifted, window, G2's, v's.
+# States, in order: lifted, the window's ends, G2's, v's. An end is read as the oldest z of its
+# channel and written as the newest; window.pxi holds the values between.
 
 cdef struct Term:
     # target[position] gets weights[term] · inputs[source]
@@ -17,6 +18,7 @@ cdef struct Term:
 cdef struct System:
     int ny, nx, r, rows, ld  # rows = ny + r; every matrix has the leading dimension ld
     int exact, band, degree, columns
+    int ends, head            # the first of the window's ends, and where its ring has turned to
     Py_ssize_t clock, settled
     Source w, v
     Powers powers
@@ -147,6 +149,7 @@ cdef void vary_band(
     cdef number* Q = <number*>s.Q
     cdef number* entries = <number*>s.entries
     s.newest = 0 if s.newest == s.band else s.newest + 1
+    s.head = s.head + 1 if s.head + 2 < s.band else 0
     now = <number*>s.history + s.newest * nx * columns
     for i in range(nx * columns):
         now[i] = gather(g + i * stride, group, one)
@@ -192,7 +195,8 @@ cdef int make_system(
     if s.nx:
         for link in layout.G2:
             filtered += link[1]
-    s.r = s.nx * (s.powers.count - 1 + s.band) + filtered + s.v.size
+    s.r = s.nx * (s.powers.count - 1 + (s.band > 0)) + filtered + s.v.size
+    s.ends = s.nx * (s.powers.count - 1)
     s.rows = s.ny + s.r
     s.ld = (s.rows + 3) // 4 * 4 if width > 1 else 2 * padded((s.rows + 1) // 2)
     s.M, s.Z = arena.take(s.rows * s.ld * width), arena.take((s.ld + 1) * s.ld * width)
@@ -242,20 +246,20 @@ cdef int connect(
 ) except -1:
     """Wire w's lifted states to the window, the window to G2, and G2 to y."""
     cdef int width = sizeof(number) // sizeof(double), nx = s.nx, rows = s.rows, band = s.band
-    cdef int count = s.powers.count, window = nx * (count - 1), state = window + nx * band
+    cdef int count = s.powers.count, window = s.ends, state = window + nx * (band > 0)
     cdef int i, j, k, a, b, lag, row, order, target, load_terms, mirror
     cdef number* M = <number*>s.M
     cdef number* lifted = <number*>s.lifted
     cdef number lead, pole
-    # loads[a][lag]: what z of channel a, `lag` steps old, adds to [y; x']
+    # loads[a][lag]: what z of channel a, `lag` steps old, adds to [y; x']; nothing while it waits
     cdef number* loads = <number*>arena.take(nx * (band + 1) * rows * width)
     cdef number* load
     cdef number* other
     for a in range(nx):
         if not layout.G2:
             loads[(a * (band + 1) + band) * rows + a] = one
-        for lag in range(band):
-            loads[(a * (band + 1) + lag) * rows + s.ny + window + (a + 1) * band - 1 - lag] = one
+        if band:
+            loads[a * (band + 1) * rows + s.ny + window + a] = one
     for row, order, a, target in layout.G2:
         load = loads + (a * (band + 1) + band) * rows
         lead = load[target] = gather(jets + row * stride, group, one)
@@ -277,9 +281,8 @@ cdef int connect(
     s.m_weights = arena.take(load_terms * window * width)
     for a in range(nx):
         load = loads + a * (band + 1) * rows
-        for lag in range(1, band + 1):
-            for i in range(rows):
-                M[i * s.ld + window + (a + 1) * band - lag] = load[lag * rows + i]
+        for i in range(rows if band else 0):
+            M[i * s.ld + window + a] = load[band * rows + i]
         row = a * (count - 1) - 1
         other = <number*>s.w.A + a * s.w.order * (s.w.size + 1)
         lift(&s.powers, s.w.order, other, s.w.size, lifted, one)
@@ -300,7 +303,7 @@ cdef int connect(
     if s.columns == s.exact + 1:
         return 0
 
-    k = 2 * nx * nx * (load_terms * load_terms + band)
+    k = 2 * nx * nx * load_terms * load_terms
     s.q_terms, s.q_weights = <Term*>arena.take_ints(3 * k), arena.take(k * width)
     s.history = arena.take((band + 1) * nx * s.columns * width)
     s.lagged = arena.take((band + 1) * nx * s.w.size * width)

@@ -73,13 +73,15 @@ def lifted_states(order: int, exact: int) -> int:
 
 def cost(order: int, channels: int, others: int, exact: int, band: int, degree: int) -> float:
     """Multiplications in one step, with `others` rows for the outputs, G2 and v."""
-    states = channels * (lifted_states(order, exact) + band) + others
-    if states > _MAX_STATES:
+    moving = channels * (lifted_states(order, exact) + (band > 0)) + others
+    waiting = channels * max(band - 1, 0)
+    if moving + waiting > _MAX_STATES:
         return math.inf
     blocks = sum(math.comb(order + k - 1, k) ** 2 for k in range(1, exact + 1))
-    nonzeros = channels * (blocks + lifted_states(order, exact) + band) + 3 * others
+    nonzeros = channels * (blocks + lifted_states(order, exact)) + 3 * others
     entries = channels * (band + 1) * (degree - exact)
-    return 1.5 * states * (nonzeros + states) + 3 * entries + 8 * channels * degree
+    products = (1.5 * moving + waiting) * (nonzeros + moving) + waiting**2 / 2
+    return products + 3 * entries + 8 * channels * degree
 
 
 def choose(
