@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -66,7 +67,7 @@ class Data:
     def ny(self) -> int:
         return self.experiments[0].y.shape[1]
 
-    @property
+    @cached_property
     def observed(self) -> int:
         """The number of output values that are not missing."""
         return sum(e.y.size - int(np.count_nonzero(np.isnan(e.y))) for e in self)
@@ -95,20 +96,20 @@ def as_data(u: Any, y: Any = None) -> Data:
             f"{many} is a list, which means several experiments, but {one} is one array; "
             f"for several channels pass np.column_stack({many})"
         )
-    listed = u_listed or y_listed
-    us, ys = (list(u) if u_listed else [u]), (list(y) if y_listed else [y])
-    us, ys = (us * len(ys) if u is None else us), (ys * len(us) if y is None else ys)
+    if not (u_listed or y_listed):
+        return Data((_pair(u, y, ""),))
+    us, ys = ([None] * len(y) if u is None else u), ([None] * len(u) if y is None else y)
     if len(us) != len(ys):
         raise ValueError(f"u has {len(us)} experiments but y has {len(ys)}")
     experiments: list[Experiment] = []
     for index, (one_u, one_y) in enumerate(zip(us, ys, strict=True)):
-        where = f" (experiment {index})" if listed else ""
+        where = f" (experiment {index})"
         experiments.append(_pair(one_u, one_y, where))
         for name in "uy":
             got, first = (getattr(experiments[i], name).shape[1] for i in (-1, 0))
             if got != first:
                 raise ValueError(f"{name} has {got} channels{where} but {first} in experiment 0")
-    return Data(tuple(experiments), listed)
+    return Data(tuple(experiments), listed=True)
 
 
 def as_signal(values: Any, name: str, where: str = "", *, missing: bool = False) -> Array:
@@ -123,9 +124,8 @@ def as_signal(values: Any, name: str, where: str = "", *, missing: bool = False)
             f"{name} has shape {array.shape}{where}, but time is the first axis and at most "
             f"{MAX_CHANNELS} channels are taken; pass its transpose, {name}.T"
         )
-    finite = np.isfinite(array)
-    if not finite.all():
-        bad = np.isinf(array) if missing else ~finite
+    if np.count_nonzero(np.isfinite(array)) < array.size:
+        bad = np.isinf(array) if missing else ~np.isfinite(array)
         if bad.any():
             sample, channel = np.argwhere(bad)[0]
             index = f"{sample}, {channel}" if channels > 1 else f"{sample}"
@@ -136,7 +136,7 @@ def as_signal(values: Any, name: str, where: str = "", *, missing: bool = False)
 
 def as_real(values: Any, name: str) -> Array:
     """Anything array-like as float64. Masked entries become NaN."""
-    if isinstance(values, np.ma.MaskedArray):
+    if type(values) is not np.ndarray and isinstance(values, np.ma.MaskedArray):
         values = np.ma.filled(values.astype(np.result_type(values.dtype, np.float64)), np.nan)
     try:
         array = np.asarray(values)
@@ -175,7 +175,7 @@ def generator(rng: Seed, purpose: str) -> np.random.Generator:
 
 
 def _is_list_of_records(values: Any) -> bool:
-    return isinstance(values, list | tuple) and len(values) > 0 and np.ndim(values[0]) > 0
+    return isinstance(values, (list, tuple)) and len(values) > 0 and np.ndim(values[0]) > 0
 
 
 def _pair(u: Any, y: Any, where: str) -> Experiment:

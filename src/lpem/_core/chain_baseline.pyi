@@ -1,15 +1,14 @@
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from lpem._core.stream import Stream
 from lpem.signals import Array
 
 class PivotError(Exception): ...
 
 class Table:
-    def __init__(self, edges: Array, coefficients: Array) -> None: ...
+    def __init__(
+        self, edges: Array, samples: Array, to_powers: Array, parts: Array, straight: bool
+    ) -> None: ...
     def __call__(self, m: Array) -> Array: ...
 
 class Flow:
@@ -39,15 +38,16 @@ class Sweep:
     def ahead(self, steps: int) -> Array: ...
     def covariance(self) -> Array: ...
 
-def hermite(
+def smoothed(
     m: Array,
     sigma: Array,
-    windows: NDArray[np.intp],
+    reach: float,
     nodes: Array,
     weights: Array,
     samples: Array,
-    orders: int,
-    squares: bool,
+    terms: int,
+    rest: bool,
+    scale: float,
 ) -> Array: ...
 def noise_variances(description: Any, jets: Array) -> Array: ...
 

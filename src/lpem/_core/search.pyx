@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from libc.math cimport hypot, sqrt
+from libc.math cimport hypot
+
+include "givens.pxi"
 
 
 def survey(const double[:] z, const double[:, :] R, const double[:] theta, double ridge):
@@ -11,8 +13,8 @@ def survey(const double[:] z, const double[:, :] R, const double[:] theta, doubl
     Returns the factor (p, p + 1), `scale`, the squared norm of the factor's last column, its least
     pivot, and ‖scale θ‖.
     """
-    cdef Py_ssize_t rows = R.shape[0], p = R.shape[1], i, j, k
-    cdef double norm, c, s, x, gain = 0, pivot = 1, reach = 0
+    cdef Py_ssize_t rows = R.shape[0], p = R.shape[1], i, j
+    cdef double norm, gain = 0, pivot = 1, reach = 0
     if z.shape[0] != rows or theta.shape[0] != p:
         raise ValueError("z, R and theta do not fit together")
     work = np.zeros((p + 2, p + 1))
@@ -31,14 +33,7 @@ def survey(const double[:] z, const double[:, :] R, const double[:] theta, doubl
         for j in range(p):
             row[j] = R[i, j] / scale[j]
         row[p] = z[i]
-        for j in range(p):  # Givens rotations absorb the row
-            if row[j] != 0:
-                norm = sqrt(T[j, j] * T[j, j] + row[j] * row[j])
-                c, s = T[j, j] / norm, row[j] / norm
-                for k in range(j, p + 1):
-                    x = T[j, k]
-                    T[j, k] = c * x + s * row[k]
-                    row[k] = c * row[k] - s * x
+        absorb_row(&T[0, 0], p, row)
     for j in range(p):
         gain += T[j, p] * T[j, p]
         pivot = min(pivot, T[j, j])

@@ -9,9 +9,10 @@ cdef enum:
 
 @cython.final
 cdef class Table:
-    """`coefficients[cell, column, power]` are jets, in powers of (m − centre) / half width.
+    """Interpolates `samples[point, column, part]`, which has as many points in each cell as powers.
 
-    The first and last cell reach to infinity.
+    `to_powers` takes a cell's points to powers of (m − centre) / half width, and part j adds
+    `parts[j]` to a jet. The first and last cell reach to infinity, and may be `straight`.
     """
 
     cdef Arena arena
@@ -26,27 +27,71 @@ cdef class Table:
     cdef double* work
     cdef int* guide       # the first cell that meets each of `bins` equal intervals
 
-    def __init__(self, const double[::1] edges, const double[:, :, :, ::1] coefficients):
-        cdef int i, k, d, cell = 0
-        self.allocate(
-            coefficients.shape[0], coefficients.shape[1], coefficients.shape[2] - 1,
-            coefficients.shape[3] - 1,
-        )
+    def __init__(
+        self, const double[::1] edges, const double[:, :, :] samples,
+        const double[:, ::1] to_powers, const double[:, ::1] parts, bint straight,
+    ):
+        cdef int i, k, cell = 0, n = to_powers.shape[0], cells = edges.shape[0] - 1
+        if not (
+            cells > 0 and samples.shape[0] == cells * n and to_powers.shape[1] == n > 0
+            and samples.shape[2] >= parts.shape[0]
+        ):
+            raise ValueError("the edges, samples and parts of a table do not fit together")
+        self.allocate(cells, samples.shape[1], n - 1, parts.shape[1] - 1)
+        cdef const double* padded_parts = self.arena.take_jets(parts, self.stride)
         for i in range(self.cells):
             self.centres[i] = 0.5 * (edges[i] + edges[i + 1])
             self.rates[i] = 2 / (edges[i + 1] - edges[i])
             if i < self.cells - 1:
                 self.tops[i] = edges[i + 1]
             for k in range(self.columns):
-                for d in range(self.degree + 1):
-                    self.put(
-                        i * self.columns + k, d, &coefficients[i, k, d, 0], coefficients.shape[3]
-                    )
+                self.interpolate(i, k, samples, to_powers, padded_parts, parts.shape[0])
+        if straight:
+            self.straighten(0)
+            self.straighten(cells - 1)
         self.low, self.bins_per_unit = edges[0], self.bins / (edges[self.cells] - edges[0])
         for i in range(self.bins):
             while self.tops[cell] < self.low + (i - 1e-6) / self.bins_per_unit:
                 cell += 1
             self.guide[i] = cell
+
+    cdef void interpolate(
+        self, int cell, int column, const double[:, :, :] samples,
+        const double[:, ::1] to_powers, const double* parts, int count,
+    ) noexcept nogil:
+        cdef int i, j, d, n = self.degree + 1
+        cdef Py_ssize_t row = (<Py_ssize_t>cell * self.columns + column) * n
+        cdef vec* jets = <vec*>(self.jets + row * self.stride)
+        cdef double c
+        for j in range(count):
+            for d in range(n):
+                c = 0
+                for i in range(n):
+                    c += to_powers[d, i] * samples[cell * n + i, column, j]
+                for i in range(self.stride // WIDTH):
+                    jets[i * n + d] += c * (<const vec*>(parts + j * self.stride))[i]
+        for d in range(n):
+            self.values[row + d], self.slopes[row + d] = first(jets[d]), d * first(jets[d])
+
+    cdef void straighten(self, int cell) noexcept nogil:
+        """Make an outer cell straight, or flat: rounding must not grow along it."""
+        cdef int i, k, d, lane, n = self.degree + 1
+        cdef Py_ssize_t row
+        cdef double largest
+        cdef double* jet
+        for k in range(self.columns):
+            row = (<Py_ssize_t>cell * self.columns + k) * n
+            for lane in range(self.stride):
+                largest, i = 0, lane // WIDTH * WIDTH * n + lane % WIDTH
+                for d in range(self.cells):
+                    jet = self.jets + (<Py_ssize_t>d * self.columns + k) * n * self.stride
+                    largest = max(largest, fabs(jet[i]))
+                jet = self.jets + row * self.stride + i
+                for d in range(1, n):
+                    if d > 1 or fabs(jet[WIDTH]) <= 1e-12 * largest:
+                        jet[d * WIDTH] = 0
+                    if lane == 0:
+                        self.values[row + d] = self.slopes[row + d] = jet[d * WIDTH]
 
     cdef int allocate(self, int cells, int columns, int degree, int lanes) except -1:
         cdef size_t rows = <size_t>cells * columns * (degree + 1)

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lpem.blocks.block import Block, no_value
-from lpem.blocks.nonlinear import Polynomial, Spline
+from lpem.blocks.nonlinear import Function, Polynomial
 from lpem.blocks.param import Coefficient, Param, Parameters, named, valued
 from lpem.models.base import Model
-from lpem.models.closed_form import simulation
 from lpem.models.closed_form.form import Form
 from lpem.models.closed_form.layout import Layout, Links
 from lpem.models.closed_form.measure import form_for
 from lpem.models.closed_form.point import ChainPoint
+from lpem.models.closed_form.simulation import Simulation
 from lpem.models.likelihood.chain import HiddenChain, is_gaussian
 from lpem.signals import Array, Data, Experiment
 
@@ -106,6 +106,19 @@ class Chain(Model):
         names = {c.name for c in links.terms() if isinstance(c, Param)}
         return np.array([name not in names for name in self.parameters.names], dtype=bool)
 
+    @cached_property
+    def _kept(self) -> dict[Any, Any]:
+        """Points and simulations at the current values. Copies and pickles start without them."""
+        return {}
+
+    def _copy(self, **attributes: Any) -> Self:
+        other = super()._copy(**attributes)
+        vars(other).pop("_kept", None)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self._copy())
+
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> ChainPoint:
         return ChainPoint(self, theta, initial, directions)
 
@@ -124,9 +137,16 @@ class Chain(Model):
 
     def point(self, data: Data, initial: str | None = None) -> ChainPoint:
         model = self.adapted(data)
-        model = model if model.form is None else model._copy(form=None)
-        point = model.at(model.theta(model.noise_only), self.check_initial(initial))
-        point.data = data
+        initial = self.check_initial(initial)
+        point = model._kept.get(initial)
+        if point is None:
+            plain = model._copy(form=None)
+            point = plain.at(model.theta(model.noise_only), initial)
+            # A user's function is tabulated where the data reach, and may change between calls.
+            if any(isinstance(f, Function) for f in model.links.f):
+                point.data = data
+            else:
+                model._kept[initial] = point
         return point
 
     def frozen(self, theta: Array, data: Data, initial: str) -> Self:
@@ -142,8 +162,7 @@ class Chain(Model):
 
     def front(self) -> Self:
         """The noise-free chain that ends where f begins."""
-        identity = (Polynomial([0, 1]),) * len(self.links.G1)
-        return self.with_links(w=(), f=identity, G2=(), v=(), offset=(0.0,) * len(identity))
+        return self.with_links(w=(), f=(), G2=(), v=(), offset=(0.0,) * len(self.links.G1))
 
     def dead_time(self, initial: str) -> int:
         return self.layout.dead_time if initial == "estimate" else 0
@@ -154,12 +173,10 @@ class Chain(Model):
     def realise(
         self, experiment: Experiment, initial: str, rng: np.random.Generator | None
     ) -> Array:
-        quiet = self.with_links(w=(), v=())
-        (self if rng is not None else quiet).theta()
-        for f in self.links.f0 + self.links.f:
-            if isinstance(f, Spline):
-                f(0.0)  # refuses one without knots
-        return simulation.realise(self.links, quiet.at(quiet.theta(), initial), experiment, rng)
+        key = (initial, rng is not None)
+        if key not in self._kept:
+            self._kept[key] = Simulation(self, *key)
+        return self._kept[key](experiment, rng)
 
     def link(self, name: str) -> Any:
         """A link as the user gave it: None, a lone entry or a list."""

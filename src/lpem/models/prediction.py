@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from lpem._core.recursive import add_effects
 from lpem.errors import Infeasible
 from lpem.models.point import Criterion, Point
 from lpem.signals import Array, Experiment
 
 _VAGUE = 1e12  # widens the variance of outputs that unknown inputs reach
-_RUN = 2**20  # entries of the running information matrices that are held at once
+_FOREVER = 2**20  # a memory, in samples, that is too long to wait for
 
 
 def innovations(point: Point, experiment: Experiment) -> tuple[Array, Array]:
@@ -57,19 +58,21 @@ def _inferring_the_start(
 ) -> tuple[Array, Array, Array]:
     spread, centre = point.state_spread(experiment), point.equilibrium(experiment)
     reach = min(len(experiment), 2 * point.memory + steps)
-    predicted = np.empty(experiment.y.shape)
+    predicted = np.empty((reach, experiment.y.shape[1]))
     var = np.empty(predicted.shape + predicted.shape[1:])
     z, done = np.zeros(spread.shape[1]), 0
     while done < len(experiment):
-        z = _refined(point, experiment.head(max(done - steps + 1, 0)), centre, spread, z)
+        if done:
+            z = _refined(point, experiment.head(max(done - steps + 1, 0)), centre, spread, z)
         start = centre + spread @ z
         if done == reach:  # the start is known as well as it will ever be
             rest = _from_start(point, experiment, steps, start)
-            predicted[done:], var[done:] = rest[0][done:], rest[1][done:]
-            break
+            rest[0][:done], rest[1][:done] = predicted[:done], var[:done]
+            return *rest, start
         end = reach if point.linear_in_state else min(_renewal(point, done, steps), reach)
-        part = _with_start_unknown(point, experiment.head(end), steps, start, spread, z)
-        predicted[done:end], var[done:end] = part[0][done:], part[1][done:]
+        predicted[done:end], var[done:end] = _with_start_unknown(
+            point, experiment.head(end), done, steps, start, spread, z
+        )
         done = end
     return predicted, var, start
 
@@ -80,7 +83,7 @@ def forecast(
     """The mean and variance of the outputs for `u_future`, given the record."""
     parts, samples = [experiment.u, u_future], len(experiment)
     if periodic:  # the steady state is taken from the end of the input, which must be the record's
-        lead = 2 * point.memory if point.memory < _RUN else max(samples, 4096)
+        lead = 2 * point.memory if point.memory < _FOREVER else max(samples, 4096)
         parts.append(np.tile(experiment.u, (-(-lead // samples), 1))[-lead:])
     u = np.vstack(parts)
     unseen = np.full((len(u) - samples, experiment.y.shape[1]), np.nan)
@@ -102,28 +105,23 @@ def _from_start(
 
 
 def _with_start_unknown(
-    point: Point, experiment: Experiment, steps: int, start: Array, spread: Array, z0: Array
+    point: Point,
+    experiment: Experiment,
+    first: int,
+    steps: int,
+    start: Array,
+    spread: Array,
+    z0: Array,
 ) -> tuple[Array, Array]:
+    """`predict` from the sample `first` on, linearised at `start`, where z is `z0`."""
     mean = point.mean(experiment, start, by_state=True)
-    by_z = mean.lanes @ spread
-    # Column 0 is the residual at z = 0, by the linearisation.
-    at_centre = mean.value - by_z @ z0
-    columns = np.dstack([experiment.y - at_centre, by_z])
-    predicted, var = point.predict(experiment, columns, start, steps)
-    white = point.whiten(experiment, columns, start)
-    white = np.concatenate([np.zeros((min(steps, len(white)), *white.shape[1:])), white[:-steps]])
-    unpredicted = by_z - predicted[..., 1:]
-    result = at_centre + predicted[..., 0]
-    n = len(z0)
-    total, run = np.eye(n + 1), max(_RUN // (n + 1) ** 2, 1)
-    for first in range(0, len(white), run):
-        rows = slice(first, first + run)
-        sums = total + np.cumsum(white[rows].transpose(0, 2, 1) @ white[rows], axis=0)
-        total = sums[-1]
-        information = sums[:, 1:, 1:] * (1 + 1e-14 * np.eye(n))  # definite despite rounding
-        gains = np.linalg.solve(information, unpredicted[rows].transpose(0, 2, 1))
-        result[rows] += (sums[:, :1, 1:] @ gains)[:, 0]
-        var[rows] += unpredicted[rows] @ gains
+    columns = np.empty((*mean.value.shape, 1 + len(z0)))
+    by_z = columns[..., 1:] = np.tensordot(mean.lanes, spread, 1)
+    at_centre = mean.value - by_z.dot(z0)
+    columns[..., 0] = experiment.y - at_centre
+    predicted, var = (part[first:] for part in point.predict(experiment, columns, start, steps))
+    result, unpredicted = at_centre[first:] + predicted[..., 0], by_z[first:] - predicted[..., 1:]
+    add_effects(point.whiten(experiment, columns, start), steps, unpredicted, result, var)
     return result, var
 
 

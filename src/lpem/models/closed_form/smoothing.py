@@ -14,13 +14,15 @@ from functools import cache
 import numpy as np
 
 from lpem._core.dispatch import kernels
+from lpem._core.panels import lattice, panels
 from lpem.blocks.nonlinear import Function, Nonlinearity
 from lpem.models.point import Infeasible
 from lpem.signals import Array
 
 _REACH = 8.5  # in σ: the Gaussian is below rounding beyond
 _CELL = 0.75  # in σ: degree 7 then follows f̄ to about 1e-9
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(10)
+_AROUND = 11  # cells on each side of a sharp bend
+_NODES, _WEIGHTS = (np.polynomial.legendre.leggauss(10) + np.array([[1], [0]])) / 2  # on (0, 1)
 
 
 class Smoothed:
@@ -33,11 +35,16 @@ class Smoothed:
     def __init__(self, f: Nonlinearity, c: Array, s: Array, degree: int | None) -> None:
         self.f, self.c, self.s, self.degree = f, c, s, degree
         self.values = np.ascontiguousarray(c[:, 0])
-        self.varied = np.flatnonzero(c[:, 1:].any(axis=1))
-        self.noisy = degree is not None or bool(s.any())
+        self.varied = np.nonzero(c[:, 1:].any(axis=1))[0]
+        #: What f, its derivatives by the varied coefficients and that by s each add to a jet.
+        self._parts = np.concatenate([s[None], c[self.varied], s[None]])
+        self._parts[0] = self._parts[:, 0] = 0
+        self._parts[0, 0] = 1
+        spread, *lanes = s.tolist()
+        self.noisy = degree is not None or bool(spread) or any(lanes)
         self.scale = math.sqrt(s[0])
         # A variance at zero still needs its derivative, which takes a Gaussian of some width.
-        self._least = 1e-6 if s[1:].any() or degree is not None else 1e-9
+        self._least = 1e-6 if any(lanes) or degree is not None else 1e-9
         self._tables: dict[tuple[float, float], kernels.Table] = {}
         if not isinstance(f, Function):
             breaks = self._breaks = f.breaks(self.values, -1, 1)
@@ -53,8 +60,10 @@ class Smoothed:
 
     def at(self, m: Array) -> Array:
         """The values of the columns at a few points, without a table."""
-        s = np.broadcast_to(self.s, (len(m), len(self.s)))
-        return np.nan_to_num(self._rising(m[:, None], s, m.min(), m.max())[..., 0])
+        sigma = max(math.sqrt(self.s[0]), 1e-4 * self.scale)
+        breaks = self.f.breaks(self.values, m.min() - _REACH * sigma, m.max() + _REACH * sigma)
+        columns = self._columns(m, np.full(len(m), sigma), breaks)[..., 0]
+        return np.where(np.isfinite(columns), columns, 0.0)
 
     def __call__(self, m: Array, s: Array | None) -> Array:
         low, high = float(m[:, 0].min()), float(m[:, 0].max())
@@ -80,11 +89,11 @@ class Smoothed:
         return np.concatenate([value, self.f.gradient(x, self.values)[self.varied]])
 
     def _jets(self, samples: Array, lanes: int) -> Array:
-        """Turn a last axis of (value, derivatives by coefficients) into jets."""
-        jets = np.zeros((*samples.shape[:-1], 1 + lanes))
+        """Turn a last axis that starts as `_samples` does into jets."""
+        jets, count = np.zeros((*samples.shape[:-1], 1 + lanes)), 1 + len(self.varied)
         jets[..., 0] = samples[..., 0]
         if len(self.varied):
-            jets[..., 1 : self.c.shape[1]] = samples[..., 1:] @ self.c[self.varied, 1:]
+            jets[..., 1 : self.c.shape[1]] = samples[..., 1:count] @ self.c[self.varied, 1:]
         return jets
 
     def _plain(self, m: Array, spread: float) -> Array:
@@ -115,27 +124,19 @@ class Smoothed:
     def _tabulate(
         self, breaks: Array, sigma: float, extent: float, limits: tuple[float, float] | None = None
     ) -> kernels.Table:
-        edges = _cell_edges(breaks, sigma, self.f.smooth) if self.noisy else np.unique(breaks)
         if limits is None:
-            margin = max(extent, sigma)
-            limits = (edges[0] - margin, edges[-1] + margin)
-        inner = edges[(edges > limits[0]) & (edges < limits[1])]
-        edges = np.concatenate([limits[:1], inner, limits[1:]])
+            margin = max(extent, sigma) + (_AROUND + 1) * _CELL * sigma * self.noisy
+            limits = (breaks[0] - margin, breaks[-1] + margin)
+        edges = _cell_edges(breaks, sigma if self.noisy else 0.0, self.f.smooth)
+        first, last = edges.searchsorted(limits[0], "right"), edges.searchsorted(limits[1])
+        edges = np.concatenate([limits[:1], edges[first:last], limits[1:]])
         points, to_powers = _chebyshev(7 if self.noisy else self.f.degree)
-        m = (edges[:-1, None] + np.diff(edges)[:, None] * points).ravel()
+        m = (edges[:-1, None] + (edges[1:] - edges[:-1])[:, None] * points).ravel()
         if self.noisy:
-            s = np.broadcast_to(self.s, (len(m), len(self.s)))
-            jets, _ = self._columns(m, np.full(len(m), sigma), s, breaks)
+            samples, parts = self._columns(m, np.full(len(m), sigma), breaks), self._parts
         else:
-            jets = self._jets(self._samples(m).T, len(self.s) - 1)[:, None]
-        cells = jets.reshape(len(edges) - 1, len(points), -1, len(self.s)).swapaxes(1, 2)
-        coefficients = np.ascontiguousarray(to_powers @ cells)
-        if not isinstance(self.f, Function):
-            # The outer cells are straight, or flat; rounding must not grow along them.
-            outer = coefficients[:: len(coefficients) - 1]
-            outer[:, :, 2:] = 0
-            outer[:, :, 1] *= np.abs(outer[:, :, 1]) > 1e-12 * np.abs(cells).max(axis=(0, 2))
-        return kernels.Table(edges, coefficients)
+            samples, parts = self._samples(m).T[:, None], self._parts[:-1]
+        return kernels.Table(edges, samples, to_powers, parts, not isinstance(self.f, Function))
 
     def _rising(self, m: Array, s: Array, low: float, high: float) -> Array:
         """The columns where each sample has a variance of its own."""
@@ -150,61 +151,56 @@ class Smoothed:
         octaves = np.frexp(sigma)[1]
         for octave in np.unique(octaves[~quiet]):
             rows = (octaves == octave) & ~quiet
-            jets, slopes = self._columns(m[rows, 0], sigma[rows], s[rows], breaks)
-            jets[..., 1:] += slopes[..., None] * m[rows, None, 1:]
+            parts = self._columns(m[rows, 0], sigma[rows], breaks)
+            jets = self._jets(parts, m.shape[1] - 1)
+            jets[..., 1:] += parts[..., -2:] @ np.stack([s[rows, 1:], m[rows, 1:]], axis=1)
             result[rows] = jets
         return result
 
-    def _columns(self, m: Array, sigma: Array, s: Array, breaks: Array) -> tuple[Array, Array]:
-        """The columns' jets at fixed m, and their slopes in m. σ spans at most an octave."""
-        terms, second = (self.degree or 0) + 1, self.degree is not None
-        bends = breaks[1::4] if self.f.smooth else breaks
-        nodes, weights = _quadrature(m, sigma, bends)
-        windows = np.searchsorted(nodes, m[:, None] + sigma[:, None] * [-_REACH, _REACH])
-        if not (windows[:, 1] > windows[:, 0]).all():  # the kernel needs a node in every window
-            raise Infeasible("the process noise is lost in the rounding of the signal it joins")
+    def _columns(self, m: Array, sigma: Array, breaks: Array) -> Array:
+        """(point, column, part) as `kernels.smoothed` gives it. σ spans at most an octave."""
+        terms, rest = (self.degree or 0) + 1, self.degree is not None
+        nodes, weights = _quadrature(m, sigma, breaks, self.f.smooth, terms + 1)
         samples = np.ascontiguousarray(self._samples(nodes))
-        h = kernels.hermite(m, sigma, windows, nodes, weights, samples, terms + 2, second)
-        k = np.arange(terms)
-        columns = h[:, :terms]
-        by_m = np.sqrt(k + 1) * h[:, 1 : terms + 1, 0]  # times σ
-        by_s = np.sqrt((k + 1) * (k + 2)) / 2 * h[:, 2 : terms + 2, 0]  # times σ²
-        if second:
-            # The rest is var f − Σ h_k², where h_k also changes with s through σᵏ.
-            lead, square = h[:, 1:terms, :1], h[:, terms + 2 :]
-            rest = square[:, 0] - (lead * columns[:, 1:]).sum(axis=1)
-            rest[:, 1:] *= 2
-            lead = lead[..., 0]
-            rest_by_m = square[:, 1, 0] - 2 * (lead * by_m[:, 1:]).sum(axis=1)
-            rest_by_s = square[:, 2, 0] / math.sqrt(2)
-            rest_by_s -= (lead * (2 * by_s[:, 1:] + k[1:] * lead)).sum(axis=1)
-            ratio = (self.scale / sigma[:, None]) ** k
-            columns = np.concatenate([columns * ratio[..., None], rest[:, None]], axis=1)
-            by_m = np.column_stack([by_m * ratio, rest_by_m])
-            by_s = np.column_stack([by_s * ratio, rest_by_s])
-        jets = self._jets(columns, s.shape[1] - 1)
-        jets[..., 1:] += (by_s / sigma[:, None] ** 2)[..., None] * s[:, None, 1:]
-        return jets, by_m / sigma[:, None]
+        try:
+            return kernels.smoothed(
+                m, sigma, _REACH, nodes, weights, samples, terms, rest, self.scale
+            )
+        except FloatingPointError:
+            raise Infeasible(
+                "the process noise is lost in the rounding of the signal it joins"
+            ) from None
 
 
 def _cell_edges(breaks: Array, sigma: float, smooth: bool) -> Array:
     """f's own breaks where they are far apart, and a lattice where the Gaussian sets the scale."""
-    step = _CELL * sigma
-    sharp = breaks[:-1][np.diff(breaks) < step] if smooth else breaks
-    around = np.unique(np.rint(sharp / step))[:, None] + np.arange(-11, 12)
-    return step * np.unique(np.concatenate([np.rint(breaks / step), around.ravel()]))
+    breaks, step = np.ascontiguousarray(breaks, float), _CELL * sigma
+    if not step:
+        return lattice(breaks[:0], 0, 0, 1.0, breaks)
+    rounded = np.rint(breaks / step)
+    sharp = rounded[:-1][breaks[1:] - breaks[:-1] < step] if smooth else rounded
+    return lattice(sharp, _AROUND, _AROUND, step, step * rounded)
 
 
-def _quadrature(m: Array, sigma: Array, bends: Array) -> tuple[Array, Array]:
-    """Gauss-Legendre panels of at most 2σ within reach of each m, split where f bends."""
-    step = 2 * sigma.min()
-    reach = math.ceil(_REACH * sigma.max() / step)
-    lattice = np.unique(np.floor(m / step))[:, None] + np.arange(-reach, reach + 2)
-    edges = np.unique(np.concatenate([step * lattice.ravel(), bends]))
-    half = np.diff(edges) / 2
-    needed = half <= 0.51 * step  # wider ones span the gaps between windows
-    half = half[needed, None]
-    return (edges[:-1][needed, None] + half * (1 + _NODES)).ravel(), (half * _WEIGHTS).ravel()
+def _quadrature(
+    m: Array, sigma: Array, breaks: Array, smooth: bool, order: int
+) -> tuple[Array, Array]:
+    """Nodes and weights for f times Hermite functions up to `order`, within reach of each m."""
+    least, reach = sigma.min(), _REACH * sigma.max()
+
+    def grid(step: float, bends: Array) -> Array:
+        steps, bends = math.ceil(reach / step), np.ascontiguousarray(bends, float)
+        return lattice(np.sort(np.floor(m / step)), steps, steps + 1, step, bends)
+
+    if smooth and len(breaks) > 1 and (finest := (breaks[1:] - breaks[:-1]).min()) > least / 6:
+        # Equal steps are exact to 1e-13 if they resolve this frequency, in radians a σ.
+        highest = math.sqrt(order) + math.hypot(7.7, 5 * least / finest)
+        step = 2 * math.pi * least / highest
+        nodes = grid(step, breaks[:0])
+        return nodes, np.full(len(nodes), step)
+    # Gauss-Legendre panels of at most 2σ, split where f bends. Wider ones span gaps.
+    edges = grid(2 * least, breaks[1::4] if smooth else breaks)
+    return panels(edges, 2.04 * least, _NODES, _WEIGHTS)
 
 
 @cache
