@@ -3,29 +3,14 @@
 import numpy as np
 import paper_model as paper
 import pytest
-from scipy import LowLevelCallable
+from timed import cases
 
 import lpem
 
 
 def compiled():
-    """The model with f and g compiled by Numba."""
-    numba = pytest.importorskip("numba")
-    signature = "void(" + "CPointer(float64), " * 4 + "intc, voidptr)"
-
-    @numba.cfunc(signature)
-    def f(out, x, u, p, size, user_data):
-        theta, push = p[0], u[0]
-        for m in range(size):
-            out[m] = theta * x[m] + push
-
-    @numba.cfunc(signature)
-    def g(out, x, u, p, size, user_data):
-        for m in range(size):
-            out[m] = x[m] ** 2
-
-    f, g = LowLevelCallable(f.ctypes), LowLevelCallable(g.ctypes)
-    return lpem.StateSpace(f, g, 1.0, 0.1, params=[paper.THETA])
+    pytest.importorskip("numba")
+    return cases.compiled()
 
 
 MODELS = {"python": paper.state_space, "compiled": compiled}

@@ -6,17 +6,13 @@ state to find.
 
 import numpy as np
 import pytest
-from scipy.optimize import least_squares
-from scipy.signal import lfilter
+from baselines.linear import pem
+from timed.cases import ORDERS, F, linear_record, linear_start
 
 import lpem
 
-B, F, C, D = [0, 1, 0.5], [1, -1.5, 0.7], [1, 0.4, 0.2], [1, -0.9, 0.3]
-NOISES = {"oe": ([1], [1]), "armax": (C, F), "bj": (C, D)}
-ORDERS = {"oe": (2, 2), "armax": (2, 2, 2), "bj": (2, 2, 2, 2)}
 
-
-@pytest.fixture(params=ORDERS)
+@pytest.fixture(params=["oe", "armax", "bj"])
 def kind(request):
     return request.param
 
@@ -24,8 +20,7 @@ def kind(request):
 @pytest.fixture(params=[2000, 81_920])
 def record(request, kind, benchmark):
     benchmark.group = f"{kind}, N = {request.param}"
-    u, e = np.random.default_rng(0).standard_normal((2, request.param))
-    return u, lfilter(B, F, u) + 0.5 * lfilter(*NOISES[kind], e)
+    return linear_record(kind, request.param)
 
 
 def test_lpem(benchmark, kind, record):
@@ -36,18 +31,8 @@ def test_lpem(benchmark, kind, record):
 
 @pytest.mark.parametrize("method", ["trf", "lm"])
 def test_lfilter_with_least_squares(benchmark, kind, record, method):
-    u, y = record
-
-    def errors(theta):
-        f = [1, *theta[2:4]]
-        v = y - lfilter([0, *theta[:2]], f, u)
-        if kind == "oe":
-            return v
-        return lfilter(f if kind == "armax" else [1, *theta[6:]], [1, *theta[4:6]], v)
-
-    start = 0.95 * np.array([*B[1:], *F[1:], *C[1:], *D[1:]])[: sum(ORDERS[kind])]
-    found = benchmark(least_squares, errors, start, method=method)
-    np.testing.assert_allclose(found.x[2:4], F[1:], atol=0.02)
+    theta = benchmark(pem, kind, *record, linear_start(kind), method)
+    np.testing.assert_allclose(theta[2:4], F[1:], atol=0.02)
 
 
 def test_pysib(benchmark, kind, record):

@@ -13,7 +13,7 @@ import sys
 
 import numpy as np
 import pytest
-from baseline import Baseline
+from baselines.mean import MeanFit, SigmoidAtNodes, Tabulated, sigmoid
 
 import lpem
 from lpem import TF, Noise, Sigmoid, WienerHammerstein
@@ -48,8 +48,19 @@ def start(record):
 
 
 @REAL
-def test_numpy_from_the_start(benchmark, record, start):
-    found = measure(benchmark, lambda: Baseline(start, *record).fit(), rounds=1)
+@pytest.mark.parametrize("curve", ["Gauss-Hermite", "table"])
+def test_numpy_from_the_start(benchmark, record, start, curve):
+    """Gain can move between the blocks, so the sigmoid stays at its start values."""
+    G1, f, G2 = start.G1, start.f, start.G2
+    chain = {"b1": G1.num, "a1": G1.den[1:], "sigma": np.sqrt(start.w.var), "c": [f.L, f.k, 0]}
+    chain |= {"b2": G2.num, "a2": G2.den[1:]}
+
+    def fit():
+        smoothed = Tabulated(sigmoid) if curve == "table" else SigmoidAtNodes()
+        held = [("c", i) for i in range(3)]
+        return MeanFit(chain, *record, smoothed, held=held, periodic=True).fit()
+
+    found = measure(benchmark, fit, rounds=1)
     rms = np.sqrt(np.mean(found.fun**2))
     benchmark.extra_info.update(rms=rms, iterations=found.njev)
     assert rms <= TARGET

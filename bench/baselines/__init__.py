@@ -1,0 +1,1 @@
+"""lpem's jobs as a careful user would do them without it. Nothing here imports lpem."""

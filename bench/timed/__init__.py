@@ -1,0 +1,1 @@
+"""What bench/timing.py times: the cases, the rows, and how a cell is measured."""
