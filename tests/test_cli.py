@@ -157,12 +157,17 @@ def test_the_demo_finds_the_truth_and_shows_the_bias(run):
     assert rows["f.k"][4] < -4
 
 
-def test_python_m_lpem_starts_without_the_heavy_packages():
-    heavy = {"pandas", "matplotlib", "scipy.signal", "scipy.stats", "scipy.interpolate", "scipy.io"}
-    command = [sys.executable, "-X", "importtime", "-m", "lpem", "--version"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert lpem.__version__ in done.stdout
-    assert not heavy & set(done.stderr.split())
+def test_commands_import_only_what_they_need(log):
+    def imported(command):
+        python = [sys.executable, "-X", "importtime", "-m", "lpem", *command.split()]
+        return set(
+            subprocess.run(python, capture_output=True, text=True, check=True).stderr.split()
+        )
+
+    assert "numpy" not in imported("fit --help")
+    heavy = {"pandas", "matplotlib", "scipy.stats", "scipy.interpolate", "scipy.io"}
+    assert not heavy & imported(f"fit log.csv {ARX} --save model.json")
+    assert not heavy & imported("simulate model.json log.csv --u valve --y level --out out.csv")
 
 
 def test_the_benchmark_from_the_command_line_equals_the_library(data_dir, run, tmp_path):

@@ -1,4 +1,5 @@
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -41,6 +42,11 @@ SAME_TABLE = {
     "case, mark and line ends": "\ufeffU,Y\r\n1.5,0.5\r\n-2,\r\n1250.25,3\r\n",
     "old line ends": "u,y\r1.5,0.5\r-2,\r1250.25,3",
     "Fortran exponents and a true minus": "u,y\n1.5D0,0.5\n−2,\n1250.25,3\n",
+    "a lost last cell": "u,y\n1.5,0.5\n-2\n1250.25,3\n",
+    "a late note": "u,y,note\n1.5,0.5\n-2,\n1250.25,3,done\n",
+    "a note of two lines": 'u,y,note\n1.5,0.5,"one,\n2,3"\n-2,,\n1250.25,3,\n',
+    "fixed widths": "   u    y\r\n  1.5   0.5 \r\n -2\t NaN\r\n1250.25 3\r\n",
+    "exponents between semicolons": "u;y\n1.500e+00;5.000e-01\n-2.000e+00;\n1.25025e3;3.000e0\n",
     "trailing delimiter": "u,y,\n1.5,0.5,\n-2,,\n1250.25,3,\n",
 }
 
@@ -78,6 +84,9 @@ def test_no_header(write, delimiter):
         ("u,y,y\n1,2,3\n4,5,6\n", r"'y' has 2.*'y\[0\]'"),
         ("a,b\n1,2\n", "no column 'u'; choose from 'a', 'b'"),
         ('u,y\n1,2\n3,"4\n5,6\n', "line 3: a quotation mark"),
+        ('u,y,note\n1,2,\n3,4,"open\n5,6,\n7,8,\n', "line 3: a quotation mark"),
+        ('u,y,note\n1,2,"a\nb"\n,4,\n', "line 4, column 'u': the input is missing"),
+        ("u y z\n1 2 3\n4 5 6\n7  9\n", "line 4: 2 cells.*spaces cannot show"),
         ("u,y\n", "no numbers"),
     ],
 )
@@ -108,6 +117,7 @@ def test_options_settle_what_is_ambiguous(write):
 
 def test_one_column_with_decimal_commas_is_not_taken_for_two(write):
     assert lpem.read(write("tank level\n1,5\n2\n2,25\n"), y=0).y.tolist() == [1.5, 2, 2.25]
+    assert lpem.read(write("Log 7\ny\n1,5e+00\n2,250e-01\n"), y=0).y.tolist() == [1.5, 0.225]
     with pytest.raises(ValueError, match="one number or two"):
         lpem.read(write("1,5\n2,25\n"), y=0)
 
@@ -164,6 +174,34 @@ def test_uneven_sampling_is_reported_with_its_line(write):
     assert lpem.read(path, "u", "y", time=False).sample_time is None
     with pytest.raises(ValueError, match="sample times from 1 to 2"):
         lpem.read([write(f"t,u\n0,1\n{t},1\n", f"{t}.csv") for t in (1, 2)], "u")
+
+
+@pytest.mark.parametrize("delimiter", [",", " ", "   "])
+@pytest.mark.parametrize("untidy", [False, True])
+def test_a_long_file_gives_every_digit_and_the_right_line(write, delimiter, untidy):
+    u, y = np.random.default_rng(0).normal(size=(2, 60_000))
+    y[5::1000] = np.nan
+    rows = [f"{a!r}{delimiter}{b!r}" for a, b in zip(u.tolist(), y.tolist(), strict=True)]
+    lines = [f"u{delimiter}y", *(row.replace("nan", "NA") for row in rows)]
+    if untidy:
+        lines = [*lines[:50_000], "# 20 °C at 12, 13 and 14", "", *lines[50_000:], "End of log"]
+    read = lpem.read(write("\n".join(lines), encoding="cp1252"), "u", "y")
+    assert_array_equal(list(read), [u, y])
+    lines[55_000] = f"1{delimiter}OVLD"
+    with pytest.raises(ValueError, match="line 55001, column 'y': 'OVLD'"):
+        lpem.read(write("\n".join(lines)), "u", "y")
+
+
+def test_error_cells_of_a_workbook_are_missing_and_a_stray_cell_is_refused(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "log.xlsx"
+    for cell in ("y", 1.5, "#N/A", 2):
+        book.active.append([cell])
+    book.save(path)
+    assert_array_equal(lpem.read(path, y="y").y, [1.5, np.nan, 2])
+    book.active["XFD1048576"] = "stray"
+    book.save(path)
+    with pytest.raises(ValueError, match="limit"):
+        lpem.read(path, y="y")
 
 
 def test_workbooks(tmp_path):

@@ -1,24 +1,19 @@
-"""Simulate a long record, fit it from no start values, and compare with the truth."""
+"""`lpem demo`."""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from lpem import TF, Noise, Sigmoid, WienerHammerstein
-from lpem.cli.options import NOT_CONVERGED, note
+from lpem.cli.console import NOT_CONVERGED, note
 from lpem.fitting import fit
 from lpem.models.gauge import normalise
 from lpem.signals import as_data, check_count, generator
 from lpem.tables import Table
-
-EXAMPLES = """\
-examples:
-  lpem demo
-  lpem demo --samples 10000 --seed 3"""
 
 # G1 is a resonance, f a saturation, and G2 a low-pass filter with a notch.
 _SYSTEM = {
@@ -27,11 +22,6 @@ _SYSTEM = {
     **{"G2.b0": 0.3, "G2.b1": 0.2, "G2.b2": 0.25, "G2.a1": -0.5, "G2.a2": 0.25},
     **{"v.var": 0.0025, "offset": 0.5},
 }
-
-
-def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--samples", metavar="N", type=int, default=81_920, help="default: 81920")
-    parser.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
 
 
 def run(options: Namespace) -> int:

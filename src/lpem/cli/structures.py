@@ -3,66 +3,17 @@
 from __future__ import annotations
 
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from typing import Any
 
 import lpem
 from lpem import TF, DeadZone, Noise, Polynomial, Saturation, Sigmoid, Spline
 from lpem.blocks.tf import MAX_POLES
+from lpem.cli.arguments import DEFAULT_NONLINEARITY, DEFAULT_PROCESS_NOISE, ORDERS
 from lpem.models.base import Model
 from lpem.signals import check_count
 
-#: The orders that each model takes.
-ORDERS = {
-    "wh": "N1 N2",
-    "wiener": "N",
-    "hammerstein": "N",
-    "hw": "N",
-    "arx": "NA NB [NK]",
-    "armax": "NA NB NC [NK]",
-    "oe": "NB NF [NK]",
-    "bj": "NB NC ND NF [NK]",
-}
 _LINEAR = ("arx", "armax", "oe", "bj")
-_DEFAULT_NONLINEARITY = "polynomial:3"
-_DEFAULT_PROCESS_NOISE = "white"
-
-
-def add_model_options(parser: ArgumentParser) -> None:
-    """The options that `build` reads."""
-    add = parser.add_argument_group("model").add_argument
-    add(
-        "--model",
-        required=True,
-        type=str.lower,
-        choices=ORDERS,
-        metavar="MODEL",
-        help="wh (Wiener-Hammerstein), wiener, hammerstein, hw (Hammerstein-Wiener), "
-        "or the linear arx, armax, oe, bj",
-    )
-    add(
-        "--order",
-        required=True,
-        nargs="+",
-        type=int,
-        metavar="N",
-        help="; ".join(f"{model}: {orders}" for model, orders in ORDERS.items()),
-    )
-    add("--delay", metavar="NK", type=int, help="samples (default: 0, or 1 for linear models)")
-    add(
-        "--nonlinearity",
-        metavar="KIND",
-        help="spline[:KNOTS], polynomial[:DEGREE], sigmoid, saturation or deadzone "
-        f"(default: {_DEFAULT_NONLINEARITY}); hw takes one, or two as IN,OUT",
-    )
-    add(
-        "--process-noise",
-        metavar="ORDER",
-        help="none, white, an AR order ND, or ARMA orders NC,ND "
-        f"(default: {_DEFAULT_PROCESS_NOISE})",
-    )
-    add("--measurement-noise", metavar="ORDER", help="the same choices (default: white)")
-    add("--no-offset", action="store_true", help="estimate no constant in the output")
 
 
 def build(options: Namespace) -> Model:
@@ -91,7 +42,7 @@ def _chain(options: Namespace, extras: dict[str, Any]) -> Model:
     if not nu:
         raise ValueError(f"--model {name} needs an input; name its column with --u")
     orders = [check_count(n, "--order", 0, MAX_POLES) for n in options.order]
-    kinds = (options.nonlinearity or _DEFAULT_NONLINEARITY).split(",")
+    kinds = (options.nonlinearity or DEFAULT_NONLINEARITY).split(",")
     if len(kinds) > 1 + (name == "hw"):
         raise ValueError(f"--nonlinearity names {len(kinds)} kinds, too many for --model {name}")
     f_in, f = [_nonlinearity(kinds[0])] * nu, [_nonlinearity(kinds[-1])] * ny
@@ -99,7 +50,7 @@ def _chain(options: Namespace, extras: dict[str, Any]) -> Model:
     extras["v"] = _noises(options.measurement_noise or "white", "--measurement-noise", ny)
     if name == "hammerstein":
         return lpem.Hammerstein(f_in, G, **extras)
-    extras["w"] = _noises(options.process_noise or _DEFAULT_PROCESS_NOISE, "--process-noise", ny)
+    extras["w"] = _noises(options.process_noise or DEFAULT_PROCESS_NOISE, "--process-noise", ny)
     if name == "wiener":
         return lpem.Wiener(G, f, **extras)
     if name == "hw":

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
-from enum import Enum
+from enum import IntEnum
 
-_MISSING = frozenset(
+MISSING = frozenset(
     ("", "-", "--", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none")
 )
 _TIDY = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
@@ -15,11 +15,12 @@ _ENOUGH = 50  # cells that settle the decimal mark
 _OTHER = {".": ",", ",": "."}
 _NUMBER = {
     mark: re.compile(
-        rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
-        r"(?:[ed][+-]?\d+)?|[+-]?inf(?:inity)?"
+        rf"[+-]?(?:(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[ed][+-]?\d+)?"
+        rf"|[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+(?:[{mark}]\d*)?|inf(?:inity)?)"
     )
     for mark, other in _OTHER.items()
 }
+_PLAIN = re.compile(r"-?\d+(?:[.,]\d+)?")  # most cells, which need no tidying
 _TO_PYTHON = {
     mark: str.maketrans({mark: ".", other: None, " ": None, "'": None, "d": "e"})
     for mark, other in _OTHER.items()
@@ -29,7 +30,7 @@ _TWO_WAYS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _STAMP = re.compile(r"\d+[-/. ]\w+[-/. ]\d|[a-z]{3,9} \d+, \d{4}|\d+:\d\d")
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     EMPTY = 0
     NUMBER = 1
     STAMP = 2
@@ -38,8 +39,10 @@ class Kind(Enum):
 
 def kind(cell: str) -> Kind:
     """What `cell` holds, under either decimal mark."""
+    if _PLAIN.fullmatch(cell):
+        return Kind.NUMBER
     text = _tidy(cell)
-    if text in _MISSING:
+    if text in MISSING:
         return Kind.EMPTY
     if _NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text):
         return Kind.NUMBER
@@ -52,7 +55,7 @@ def number(cell: str, decimal: str, certain: bool) -> float:
     Unless the `decimal` mark is `certain`, a lone other mark is not taken to group thousands.
     """
     text = _tidy(cell)
-    if text in _MISSING:
+    if text in MISSING:
         return math.nan
     if not _NUMBER[decimal].fullmatch(text):
         if _NUMBER[_OTHER[decimal]].fullmatch(text):
@@ -90,4 +93,4 @@ def two_ways(cell: str) -> str:
 
 
 def _tidy(cell: str) -> str:
-    return cell.translate(_TIDY).strip().lower()
+    return (cell if cell.isascii() else cell.translate(_TIDY)).strip(' \t\n"').lower()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -89,8 +90,8 @@ def read(
         check_count(header, "header", 0, HEAD_LINES)
     if decimal is not None:
         check_choice(decimal, "decimal", (".", ","))
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise ValueError(f"delimiter is {delimiter!r}; it must be one character, such as ';'")
+    if delimiter is not None and not re.fullmatch(r"[\t -!#-~]", delimiter):
+        raise ValueError(f"delimiter is {delimiter!r}; give one ASCII character, such as ';'")
     try:
         codecs.lookup(encoding)
     except LookupError:
@@ -135,10 +136,13 @@ def _table(path: Path, hints: Hints) -> Table:
     if suffix in (".xls", ".xlsb", ".ods", ".gz", ".zip"):
         raise ValueError(f"{path}: {suffix} files are not read; save the table as .xlsx or .csv")
     try:
-        from lpem.io.text import read_text
-        from lpem.io.workbook import read_workbook
+        if suffix in (".xlsx", ".xlsm"):
+            from lpem.io.workbook import read_workbook
 
-        return (read_workbook if suffix in (".xlsx", ".xlsm") else read_text)(path, hints)
+            return read_workbook(path, hints)
+        from lpem.io.text import read_text
+
+        return read_text(path, hints)
     except ImportError as error:
         raise ImportError(f"reading {path} needs: pip install 'lpem[files]' ({error})") from error
 

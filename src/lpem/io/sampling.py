@@ -35,8 +35,8 @@ def stated_sample_time(table: Table) -> float | None:
     """The one value of an entry named Ts or dt, or the inverse of one named fs."""
     for column in table.columns:
         name = bare(column.name).rpartition(".")[2]
-        if name in ("fs", "ts", "dt") and column.cells.dtype.kind in "iuf":
-            values = np.unique(column.cells[np.isfinite(column.cells)])
+        if name in ("fs", "ts", "dt") and (numbers := _numbers(table, column)) is not None:
+            values = np.unique(numbers)
             if len(values) == 1 and values[0] > 0:
                 return 1 / float(values[0]) if name == "fs" else float(values[0])
     return None
@@ -75,10 +75,19 @@ _IGNORE = " (or set the time option to none, to ignore this column)"
 
 
 def _is_time(table: Table, column: Column) -> bool:
-    if bare(column.name) != "t" or column.cells.dtype.kind not in "iuf":
+    if bare(column.name) != "t" or (numbers := _numbers(table, column)) is None:
         return True
-    steps = np.diff(column.cells.astype(float))
-    return bool((steps > 0).mean() > 0.9 or (steps < 0).all())
+    steps = np.diff(numbers)
+    return len(steps) > 0 and bool((steps > 0).mean() > 0.9 or (steps < 0).all())
+
+
+def _numbers(table: Table, column: Column) -> Array | None:
+    """The values in `column`, unless it holds anything but numbers and gaps."""
+    try:
+        numbers = table.numbers(column)
+    except ValueError:
+        return None
+    return numbers[~np.isnan(numbers)]
 
 
 def _times(table: Table, column: Column) -> Array:

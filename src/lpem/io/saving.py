@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -40,7 +40,21 @@ _FIT: dict[str, Any] = {
 _LEAF = re.compile(r'"(?:[^"\\]|\\.)*"|[\[{](?:"(?:[^"\\]|\\.)*"|[^"\[\]{}])*[\]}]')
 
 
-def write_result(result: Any, path: str | PathLike[str]) -> None:
+class Savable(Protocol):
+    """What is read from a result, beside the fields in `_FIT`."""
+
+    model: Any
+    params: dict[str, float]
+    message: str
+    cost: float
+    initial_states: list[Array]
+    sample_time: float | None
+
+    @property
+    def uncertainty(self) -> Uncertainty | None: ...
+
+
+def write_result(result: Savable, path: str | PathLike[str]) -> None:
     """See `Result.save`."""
     model, uncertainty = result.model, result.uncertainty
     if model is None:
@@ -62,7 +76,7 @@ def write_result(result: Any, path: str | PathLike[str]) -> None:
     }
     text = json.dumps(saved, indent=1, allow_nan=False)
     with replacing(path) as file:
-        file.write(_LEAF.sub(lambda leaf: _joined(leaf[0]), text) + "\n")
+        file.write(_LEAF.sub(lambda leaf: _joined(leaf[0]), text).encode() + b"\n")
 
 
 def read_result(path: str | PathLike[str], given: Any) -> tuple[dict[str, Any], Uncertainty | None]:

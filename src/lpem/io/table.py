@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -58,7 +59,9 @@ class Table:
     def find(self, key: Key) -> list[Column]:
         """The columns of that name, or else of that name but for letter case, unit or struct."""
         for spelling in SPELLINGS if isinstance(key, str) and key else ():
-            found = [c for c in self.columns if spelling(c.name) == _as_asked(spelling, str(key))]
+            # What the user spelled out is never dropped: "u [mV]" must not find "u [V]".
+            asked = key if spelling is str else folded(str(key))
+            found = [c for c in self.columns if spelling(c.name) == asked]
             names = list(dict.fromkeys(c.name for c in found))
             if len(names) > 1:
                 raise ValueError(f"{key!r} may mean any of {names} in {self.path}; name one fully")
@@ -78,12 +81,12 @@ class Table:
             for row, cell in enumerate(column.cells):
                 try:
                     if not isinstance(cell, float | int):
-                        cell = cells.number(str(cell), self.decimal, self.certain)
+                        cell = cells.number(str(cell).strip(), self.decimal, self.certain)
                 except ValueError as error:
                     raise ValueError(f"{self.where(column, row)}: {error}") from None
                 values[row] = cell
         else:
-            values = np.require(column.cells, np.float64, ["C", "W"])
+            values = np.ascontiguousarray(column.cells, np.float64)
         if (infinite := np.isinf(values)).any():
             place = self.where(column, int(infinite.argmax()))
             raise ValueError(f"{place}: the value is infinite; leave a missing output empty")
@@ -107,11 +110,13 @@ class Table:
         return f"choose from {listed}, or the {numbers}"
 
 
+@lru_cache
 def folded(name: str) -> str:
     """`name` without the letter case and spacing that people vary."""
     return " ".join(name.replace("_", " ").casefold().split())
 
 
+@lru_cache
 def bare(name: str) -> str:
     """`folded`, and without a unit after it, as in "Time (s)"."""
     return folded(_UNIT.sub("", name))
@@ -129,8 +134,3 @@ def _field(name: str) -> str:
 
 #: Ever looser forms of a column's name.
 SPELLINGS: tuple[Callable[[str], str], ...] = (str, folded, bare, _field)
-
-
-def _as_asked(spelling: Callable[[str], str], key: str) -> str:
-    # What the user spelled out is never dropped: "u [mV]" must not find "u [V]".
-    return key if spelling is str else folded(key)

@@ -1,171 +1,237 @@
-"""Delimited text. The first lines settle the layout, and pandas reads the samples."""
+"""Delimited text. The first lines settle the layout, and Arrow reads the samples."""
 
 from __future__ import annotations
 
 import csv
+import io
 import re
-import warnings
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 
-from lpem.io.cells import Kind, kind
-from lpem.io.layout import HEAD_LINES, Hints, Layout, Row, as_table, find_layout, is_comment
+from lpem.io import dialect
+from lpem.io.cells import MISSING, Kind, kind
+from lpem.io.dialect import SPACES
+from lpem.io.layout import HEAD_LINES, Hints, Layout, Row, find_layout, is_comment, used
+from lpem.io.sheet import as_table, has_sample
 from lpem.io.table import Table
 
 MAX_LINE = 1_000_000
 _HEAD_CHARACTERS = 60_000
-_SPACES = " "
-_LONE = "\x1f"  # for one column, whose name may hold any other delimiter
-# A quoted cell, or a word with the unit in brackets that follows it.
-_WORD = re.compile(r'"([^"]*)"|([^\s(\[]\S*(?: [(\[][^)\]]*[)\]])?|\S+)')
+_NULLS = ["NA", "N/A", "#N/A", "<NA>", "NULL", "None", *sorted(MISSING - {"", "nan", "-nan"})]
+_FIGURES = re.compile(r"[-+.,;|\deE \t]*\d[ \t]*")
+_PADDED = re.compile(r"^ |  | $|\t")
 
 
 def read_text(path: Path, hints: Hints) -> Table:
     """Read a CSV file or one like it."""
-    # Digits are ASCII, so a unit such as °C in another code page changes no sample.
-    with path.open(encoding=hints.encoding, errors="replace") as file:
+    text = _Text(path, hints)
+    with suppress(ValueError):  # whatever is not plain numbers gets the closer look
+        return text.plain_table()
+    return text.any_table()
+
+
+class _Text:
+    def __init__(self, path: Path, hints: Hints) -> None:
+        self.path, self.hints = path, hints
+
+    def plain_table(self) -> Table:
+        """The table if nothing but full rows of numbers follows its heading; else a ValueError.
+
+        One such row then shows the layout, since parsing proves that the others are like it.
+        """
         head: list[str] = []
-        size = 0
-        while len(head) < HEAD_LINES and (size < _HEAD_CHARACTERS or len(head) < 60):
-            if not (line := file.readline(MAX_LINE + 1)):
+        for line in self._head():
+            head.append(line)
+            # Without a heading, a few rows tell whether the first one numbers the columns.
+            if _FIGURES.fullmatch(line) and (len(head) > 3 or not _FIGURES.fullmatch(head[0])):
                 break
-            head.append(line.rstrip("\n"))
-            size += len(line)
-            _check_line(path, line, len(head))
-        delimiter = hints.delimiter or _delimiter(path, head, hints)
-        rows = [_split(line, delimiter) for line in head]
-        if delimiter == _SPACES:
-            _regroup_heading(head, rows, hints)
-        layout = find_layout(path, rows, hints, "," if delimiter == ";" else ".")
-
-        file.seek(0)
-        for _ in range(layout.start):
-            file.readline()
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # `Table.numbers` copes
-                warnings.simplefilter("error", pd.errors.ParserWarning)  # cells would be lost
-                frame = pd.read_csv(
-                    file,
-                    sep=r"\s+" if delimiter == _SPACES else delimiter,
-                    decimal=layout.decimal,
-                    names=range(_width(rows, layout, delimiter)),
-                    index_col=False,
-                    skip_blank_lines=False,
-                    skipinitialspace=any(delimiter + " " in line for line in head),  # slow
-                )
-        except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
-            raise ValueError(_parser_message(path, str(error), layout)) from None
-
-    @cache
-    def lines() -> list[str]:
-        return path.read_text(hints.encoding, "replace").split("\n")
-
-    def cells_of(row: int) -> Row:
-        """pandas gives NaN both for an absent cell and for "NaN"; the line itself tells which."""
-        index = layout.start + row
-        return rows[index] if index < len(rows) else _split(lines()[index], delimiter)
-
-    if delimiter == _SPACES:
-        for row in np.flatnonzero(frame[layout.width - 1].isna()).tolist():
-            _refuse_short_row(path, cells_of(row), layout.start + row + 1, layout.width)
-    return as_table(path, frame, layout, hints, lambda row: any(map(str.strip, cells_of(row))))
-
-
-def _check_line(path: Path, line: str, number: int) -> None:
-    if "\0" in line:
-        raise ValueError(
-            f"{path}, line {number}: zero bytes, so this is not a text table in that encoding; "
-            "for a spreadsheet's 'Unicode text' set the encoding option to 'utf-16'"
+        delimiter, rows, layout = self._judge(head)
+        if self.hints.encoding != Hints.encoding or len(rows[-1]) != layout.width:
+            raise ValueError("not a plain table")
+        source: Any = pa.OSFile(str(self.path))
+        if delimiter == SPACES and _PADDED.search(head[-1]):
+            source = pa.py_buffer(_single_spaced(self.path.read_bytes()))
+        names = list(map(str, range(layout.width)))
+        parsed = pyarrow.csv.read_csv(
+            source,
+            pyarrow.csv.ReadOptions(skip_rows=layout.start, column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, quote_char=False, ignore_empty_lines=False
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.float64()),
+                null_values=_NULLS if delimiter == SPACES else ["", *_NULLS],
+                decimal_point=layout.decimal,
+            ),
         )
-    if len(line) > MAX_LINE:
-        raise ValueError(f"{path}, line {number}: the limit is {MAX_LINE} characters a line")
+        lines = range(layout.start + 1, layout.start + 1 + len(parsed))
+        return self._table([_array(column) for column in parsed.columns], lines, layout, delimiter)
 
+    def any_table(self) -> Table:
+        """The table, whose rows may hold words and dates, be ragged, or be comments."""
+        delimiter, rows, layout = self._judge(list(self._head()))
+        widths = [len(row) for row in rows[layout.start :] if row and not is_comment(row)]
+        width = layout.width if delimiter == SPACES else max(set(widths), key=widths.count)
+        body = self._text.split("\n", layout.start)[-1].rstrip("\n") + "\n"
+        data = _single_spaced(body.encode()) if delimiter == SPACES else body.encode()
+        parsed, odd = _parse(data, delimiter, width, layout.decimal)
+        lines = self._record_lines(data, delimiter, len(parsed) + len(odd), layout.start + 1)
+        regular = np.delete(lines, list(odd))
 
-def _split(line: str, delimiter: str) -> Row:
-    if delimiter == _SPACES:
-        words = [quoted or word for quoted, word in _WORD.findall(line)]
-        return [words[0] + words[1], *words[2:]] if words[1:] and words[0] in ("#", "%") else words
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:  # one cell of over 128 kB
-        return [line]
-
-
-def _regroup_heading(head: Sequence[str], rows: list[Row], hints: Hints) -> None:
-    """Between spaces, a line of too many words is names set wider apart, or else a title."""
-    samples = [row for row in rows if row and kind(row[0]) in (Kind.NUMBER, Kind.STAMP)]
-    if not samples:
-        return
-    width = max(map(len, samples))
-    for index, row in enumerate(rows[: rows.index(samples[0])]):
-        if len(row) > width:
-            names = re.split(r"\s{2,}|\t", head[index].strip("#% \t"))
-            if len(names) == width:
-                rows[index] = names
-            elif not hints.names:
-                rows[index] = []
-
-
-def _delimiter(path: Path, head: Sequence[str], hints: Hints) -> str:
-    """The delimiter of most of the last lines of `head`, which are samples if any are."""
-    lines = [line for line in head if re.search(r"\d", line) and not is_comment([line])]
-    lines = lines[len(lines) // 3 :][-20:]
-    found = [_delimiter_of(line) for line in reversed(lines)]
-    # Lines that lost their empty last cell must not outvote the others.
-    best = max((d for d in found if d != _LONE), key=found.count, default=_LONE)
-    pairs = [line for line in lines if re.fullmatch(r"\s*[+-]?\d+(,\d+)?\s*", line)]
-    if best == "," and hints.count == 1 and len(pairs) > 0.8 * len(lines):
-        # 1,5 is one number or two. A header tells which.
-        words = [line for line in head if re.search(r"[^\W\d]", line)]
-        if hints.decimal == "," or (words and "," not in words[-1]):
-            return _LONE
-        if not words and hints.decimal is None:
-            raise ValueError(
-                f"{path}, line {head.index(pairs[0]) + 1}: {pairs[0]!r} may be one number or two; "
-                "set the decimal option to ',' or '.'"
+        ragged = {int(lines[i]): dialect.split(text, delimiter) for i, text in odd.items()}
+        ragged = {line: row for line, row in ragged.items() if not is_comment(row)}
+        for line in sorted(ragged, reverse=True):  # closing words would make text of a column
+            if has_sample(ragged[line]) or line < regular[-1:].sum():
+                break
+            del ragged[line]
+        for line, row in ragged.items():
+            self._check_ragged(line, row, layout.width, delimiter)
+        if ragged:
+            # They are parsed with the others, at that width, so that a column has one type.
+            mended = io.StringIO()
+            csv.writer(mended, delimiter=delimiter, lineterminator="\n").writerows(
+                [*row, *[""] * width][:width] for row in ragged.values()
             )
-    return best
+            parsed, _ = _parse(data + mended.getvalue().encode(), delimiter, width, layout.decimal)
+        lines = np.concatenate([regular, np.array(list(ragged), dtype=int)])
+        arrays = [_array(column) for column in parsed.columns]
+        for i in range(width, layout.width):
+            extra = [row[i] if i < len(row) else "" for row in ragged.values()]
+            blank = np.full(len(regular), np.nan)
+            arrays.append(np.concatenate([blank, np.array(extra, object)]) if extra else blank)
+        order = np.argsort(lines, kind="stable") if ragged else slice(None)
+        return self._table([array[order] for array in arrays], lines[order], layout, delimiter)
+
+    def _open(self) -> io.TextIOWrapper:
+        # Digits are ASCII, so a unit such as °C in another code page changes no sample.
+        return self.path.open(encoding=self.hints.encoding, errors="replace")
+
+    @cached_property
+    def _text(self) -> str:
+        with self._open() as file:
+            return file.read()
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self._text.split("\n")
+
+    def _head(self) -> Iterator[str]:
+        """The first lines; fewer if they are long."""
+        size = 0
+        with self._open() as file:
+            lines = iter(lambda: file.readline(MAX_LINE + 1), "")
+            for number, line in enumerate(islice(lines, HEAD_LINES), 1):
+                if "\0" in line:
+                    raise ValueError(
+                        f"{self.path}, line {number}: zero bytes, so this is not a text table in "
+                        "that encoding; for a spreadsheet's 'Unicode text' set the encoding option "
+                        "to 'utf-16'"
+                    )
+                if len(line) > MAX_LINE:
+                    raise ValueError(
+                        f"{self.path}, line {number}: the limit is {MAX_LINE} characters a line"
+                    )
+                yield line.rstrip("\n")
+                size += len(line)
+                if size > _HEAD_CHARACTERS and number >= 60:
+                    return
+
+    def _judge(self, head: Sequence[str]) -> tuple[str, list[Row], Layout]:
+        delimiter = self.hints.delimiter or dialect.find_delimiter(self.path, head, self.hints)
+        rows = dialect.split_head(head, delimiter, self.hints)
+        decimal = "," if delimiter == ";" else "."
+        return delimiter, rows, find_layout(self.path, rows, self.hints, decimal)
+
+    def _table(self, arrays: list[Any], lines: Any, layout: Layout, delimiter: str) -> Table:
+        def written(line: int) -> bool:
+            return bool(self._lines[line - 1].strip(f' \t"{delimiter}'))
+
+        return as_table(self.path, arrays, lines, layout, self.hints, written)
+
+    def _record_lines(self, data: bytes, delimiter: str, records: int, first: int) -> Any:
+        """The line on which each record starts; a quoted cell may run over several."""
+        if b'"' not in data or data.count(b"\n") == records:
+            return np.arange(first, first + records)
+        reader = csv.reader(io.StringIO(data.decode()), delimiter=delimiter, strict=True)
+        starts = [first]
+        try:
+            starts.extend(first + reader.line_num for _ in reader)
+        except csv.Error:
+            raise ValueError(
+                f"{self.path}, line {starts[-1]}: a quotation mark is never closed"
+            ) from None
+        return np.array(starts[:-1])
+
+    def _check_ragged(self, line: int, row: Row, width: int, delimiter: str) -> None:
+        if used(row) > width:
+            raise ValueError(
+                f"{self.path}, line {line}: {len(row)} cells, but the lines before it have {width}"
+            )
+        if delimiter == SPACES and len(row) < width and Kind.NUMBER in map(kind, row):
+            raise ValueError(
+                f"{self.path}, line {line}: {len(row)} cells where other lines have {width}, and "
+                "spaces cannot show which is missing; write NaN for a missing sample, and put "
+                "names that have spaces in quotation marks"
+            )
 
 
-def _delimiter_of(line: str) -> str:
-    for delimiter in ";|\t":
-        row = _split(line, delimiter)
-        if len(row) > 1 and Kind.NUMBER in map(kind, row) and ",\t" not in line:
-            return delimiter
-    words = _split(line, _SPACES)
-    if len(words) == 1 and "," not in words[0]:
-        return _LONE
-    # Between spaces, a comma is a decimal mark only if it stands between digits in a number.
-    commas = [word for word in words if "," in word]
-    marks = all(kind(word) == Kind.NUMBER and word.strip(",") == word for word in commas)
-    return _SPACES if marks and len(words) > 1 else ","
+def _parse(data: bytes, delimiter: str, width: int, decimal: str) -> tuple[Any, dict[int, str]]:
+    """The records of `width` cells as a table, and the text of the others by their index."""
+    odd = {}
+
+    def set_aside(record: Any) -> str:
+        odd[record.number - 1] = record.text
+        return "skip"
+
+    parsed = pyarrow.csv.read_csv(
+        pa.py_buffer(data),
+        pyarrow.csv.ReadOptions(
+            column_names=list(map(str, range(width))),
+            use_threads=False,  # threads do not count records
+            block_size=min(len(data) + 1, 2**30),
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(null_values=["", *_NULLS], decimal_point=decimal),
+    )
+    return parsed, odd
 
 
-def _width(rows: Sequence[Row], layout: Layout, delimiter: str) -> int:
-    """How many cells pandas must expect, comments between the samples included."""
-    extra = 1 if delimiter == _SPACES else 0  # `_split` joins a comment's sign to its first word
-    comments = (len(row) + extra for row in rows[layout.start :] if is_comment(row))
-    return max(layout.width, max(comments, default=0))
+def _array(column: Any) -> Any:
+    """Floats with NaN for nothing, time stamps, or objects. `to_numpy` would import pandas."""
+    if column.null_count == len(column):
+        return np.full(len(column), np.nan)
+    if pa.types.is_timestamp(column.type):
+        stored = wanted = f"datetime64[{column.type.unit}]"
+    elif column.type in (pa.float64(), pa.int64()):
+        stored, wanted = "f8" if column.type == pa.float64() else "i8", "f8"
+    else:
+        return np.array([np.nan if cell is None else cell for cell in column.to_pylist()], object)
+    values, start = np.empty(len(column), wanted), 0
+    for chunk in column.chunks:
+        (valid, data), size = chunk.buffers(), len(chunk)
+        part, start = values[start : start + size], start + size
+        part[:] = np.frombuffer(data, stored, size)
+        if chunk.null_count:
+            bits = np.unpackbits(np.frombuffer(valid, np.uint8), count=size, bitorder="little")
+            part[bits == 0] = None
+    return values
 
 
-def _parser_message(path: Path, message: str, layout: Layout) -> str:
-    if long := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", message):
-        line = int(long[2]) + layout.start
-        return f"{path}, line {line}: {long[3]} cells, but the lines before it have {long[1]}"
-    if quote := re.search(r"EOF inside string starting at row (\d+)", message):
-        return f"{path}, line {int(quote[1]) + layout.start + 1}: a quotation mark is never closed"
-    return f"{path} is not a delimited table: {message}"
-
-
-def _refuse_short_row(path: Path, row: Row, line: int, width: int) -> None:
-    if len(row) < width and not is_comment(row) and Kind.NUMBER in map(kind, row):
-        raise ValueError(
-            f"{path}, line {line}: {len(row)} cells where other lines have {width}, and spaces "
-            "cannot show which is missing; write NaN for a missing sample, and put names that "
-            "have spaces in quotation marks"
-        )
+def _single_spaced(data: bytes) -> bytes:
+    """One space between cells and none around a line, as Arrow splits at every space."""
+    codes = np.frombuffer(data.replace(b"\t", b" ") + b"\n", np.uint8)
+    kept = (codes[:-1] != ord(" ")) | (codes[1:] > ord(" "))
+    return codes[:-1][kept].tobytes().replace(b"\n ", b"\n").removeprefix(b" ")

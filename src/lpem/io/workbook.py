@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
+import numpy as np
+from python_calamine import CalamineWorkbook, CellError
 
 from lpem.io import cells
 from lpem.io.arrays import check_archive, readable
-from lpem.io.layout import HEAD_LINES, Hints, Row, as_table, find_layout
+from lpem.io.layout import HEAD_LINES, Hints, Row, find_layout
+from lpem.io.sheet import as_table
 from lpem.io.table import Table
 from lpem.signals import check_choice
 
@@ -17,32 +21,44 @@ def read_workbook(path: Path, hints: Hints) -> Table:
     """Read the sheet that `hints` names, or the only one with a table of numbers."""
     check_archive(path)
     with readable(path):
-        sheets = pd.read_excel(
-            path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-        )
-    heads = {name: _head(frame) for name, frame in sheets.items()}
-    if hints.sheet is not None:
-        name = check_choice(hints.sheet, "sheet", sheets)
-    else:
-        names = [name for name, head in heads.items() if _numeric_rows(head) > 1] or list(sheets)[
-            :1
-        ]
-        if len(names) > 1:
-            raise ValueError(f"{path} has numbers on the sheets {names}; set the sheet option")
-        name = names[0]
-    layout = find_layout(path, heads[name], hints, ".")
-    body = sheets[name].iloc[layout.start :]
-    frame = body.mask(body == "").infer_objects()
-    return as_table(path, frame, layout, hints, lambda row: bool((body.iloc[row] != "").any()))
+        book = CalamineWorkbook.from_path(str(path))
+    with book:
+        names = book.sheet_names
+        if hints.sheet is not None:
+            names = [check_choice(hints.sheet, "sheet", names)]
+        with readable(path):
+            sheets = {name: _rows(book, name) for name in names}
+    if len(names) > 1:
+        names = [name for name in names if _has_numbers(sheets[name])] or names[:1]
+    if len(names) > 1:
+        raise ValueError(f"{path} has numbers on the sheets {names}; set the sheet option")
+    rows = sheets[names[0]]
+    layout = find_layout(path, _head(rows), hints, ".")
+    arrays = [_array(column) for column in zip(*rows[layout.start :], strict=True)]
+    lines = range(layout.start + 1, len(rows) + 1)
+    return as_table(path, arrays, lines, layout, hints, lambda line: any(rows[line - 1]))
 
 
-def _head(frame: pd.DataFrame) -> list[Row]:
-    """The first rows as text. A true number gets no decimal mark, so that only text has a say."""
-    return [
-        ["" if pd.isna(cell) else "1e0" if isinstance(cell, float) else str(cell) for cell in row]
-        for row in frame.head(HEAD_LINES).itertuples(index=False)
-    ]
+def _rows(book: CalamineWorkbook, name: str) -> list[list[Any]]:
+    sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+    return sheet.to_python(skip_empty_area=False, preserve_errors=True)
 
 
-def _numeric_rows(head: list[Row]) -> int:
-    return sum(cells.Kind.NUMBER in map(cells.kind, row) for row in head)
+def _head(rows: Sequence[Sequence[Any]]) -> list[Row]:
+    return [list(map(_text, row)) for row in rows[:HEAD_LINES]]
+
+
+def _text(cell: Any) -> str:
+    """A true number gets no decimal mark, so that only text has a say in which that is."""
+    if isinstance(cell, float):
+        return f"{cell:.0f}" if cell.is_integer() else "1e0"
+    return "nan" if isinstance(cell, CellError) else str(cell)
+
+
+def _has_numbers(rows: Sequence[Sequence[Any]]) -> bool:
+    return sum(cells.Kind.NUMBER in map(cells.kind, row) for row in _head(rows)) > 1
+
+
+def _array(column: Sequence[Any]) -> Any:
+    values = [np.nan if cell == "" or isinstance(cell, CellError) else cell for cell in column]
+    return np.array(values, float if set(map(type, values)) <= {float, int, bool} else object)
