@@ -29,7 +29,8 @@ class Grid:
 
     def locate(self, x):
         # fmin and fmax also catch the NaN of an unstable trial filter.
-        place = np.fmax(np.fmin((x - self.points[0]) / self.step, 510.999), 0)
+        low, high = self.points[[0, -2]]
+        place = (np.fmax(np.fmin(x, high + 0.999 * self.step), low) - low) / self.step
         self.index = place.astype(np.intp)
         self.fraction = place - self.index
 
