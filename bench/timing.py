@@ -67,11 +67,11 @@ def compared(row, n, limit):
 
 
 def worst(title, ratios):
-    """`ratios` maps a row's name to its (ratio, N) pairs."""
-    ranked = sorted(((*max(pairs), name) for name, pairs in ratios.items() if pairs), reverse=True)
-    if ranked:
+    """The five worst rows among (ratio, N, name), each at its worst N."""
+    rows = {name: (ratio, n, name) for ratio, n, name in sorted(ratios)}
+    if rows:
         print(f"\n{title}:\n")
-    for place, (ratio, n, name) in enumerate(ranked[:5], 1):
+    for place, (ratio, n, name) in enumerate(sorted(rows.values(), reverse=True)[:5], 1):
         print(f"{place}. {name}: {rounded(ratio)} at N = {n:,}")
 
 
@@ -81,7 +81,7 @@ def table(words, lengths, limit):
     print(LEGEND.format(middle=middle, limit=limit))
     print("| job | baseline | " + " | ".join(f"N = {n:,}" for n in lengths) + " | passes |")
     print("|---|---|" + "--:|" * (len(lengths) + 1))
-    ratios, steep = {False: {}, True: {}}, []
+    ratios, steep = {False: [], True: []}, []
     for section, rows in SECTIONS.items():
         rows = [r for r in rows if not words or any(w in r.name or w in section for w in words)]
         if rows:
@@ -93,12 +93,13 @@ def table(words, lengths, limit):
             cells = row.name, row.baseline.name + " †" * row.easier, *texts, passes
             print("| " + " | ".join(cells) + " |", flush=True)
             pairs = zip(found, lengths, strict=True)
-            ratios[row.easier][row.name] = [pair for pair in pairs if pair[0]]
+            ratios[row.easier] += [(ratio, n, row.name) for ratio, n in pairs if ratio]
             for n, m, before, after in zip(lengths, lengths[1:], times, times[1:], strict=False):
                 # Leaving the cache alone can cost half as much again.
                 if before and after and after / before > 1.5 * m / n:
                     steep.append(f"{row.name} ({after / before:.0f} times from {n:,} to {m:,})")
     worst("The worst ratios on the same job", ratios[False])
+    worst("The same on long records", [entry for entry in ratios[False] if entry[1] > LENGTHS[0]])
     worst("The worst ratios to an easier job (†)", ratios[True])
     print(f"\nRows that grow over 1.5 times as fast as N: {'; '.join(steep) or 'none'}.")
 

@@ -2,6 +2,7 @@
 
 A chain is a dict with b1, a1 (without its leading 1) and any of c_in, c, sigma, b2, a2 and offset.
 c_in and c are the coefficients of f_in(u, *c_in) and f(x, *c), and sigma is w's standard deviation.
+z1 and z2, if present, are the start states of the filters in one experiment, as `lfilter` has them.
 Time is the last axis, so experiments of one length run together.
 """
 
@@ -128,11 +129,16 @@ class MeanFit:
         if "b2" in chain:
             a2 = np.r_[1, chain["a2"]]
             sources |= {"b2": lfilter([1], a2, self.z), "a2": lfilter([0, -1], a2, self.output)}
+        for key in "12":
+            if "z" + key in chain:
+                # Cut short, since the tail would be denormal numbers, which are slow.
+                head = lfilter([1], np.r_[1, chain["a" + key]], np.arange(WARM_UP) == 0)
+                sources["z" + key] = np.r_[head, np.zeros(len(self.u))][: len(self.u)]
         for row, (name, i) in zip(columns, self.free, strict=True):
             if name == "offset":
                 row[:] = 1
                 continue
-            if name in ("b2", "a2"):
+            if name in ("b2", "a2", "z2"):
                 column = _delayed(sources[name], i)
             elif name in sources:
                 column = self._second(slope * _delayed(sources[name], i))
@@ -164,9 +170,16 @@ class MeanFit:
         for (name, i), value in zip(self.free, theta, strict=True):
             chain[name][i] = value
         self.input = self.f_in(self.u, *chain["c_in"]) if self.f_in else self.u
-        self.x = lfilter(chain["b1"], np.r_[1, chain["a1"]], self.input)
+        self.x = self._filtered("1", self.input)
         self.z = self.curve(self.x, chain["c"], chain["sigma"][0]) if self.curve else self.x
-        self.output = self._second(self.z)
+        self.output = self._filtered("2", self.z) if "b2" in chain else self.z
+
+    def _filtered(self, key, signal):
+        G, state = (
+            (self.chain["b" + key], np.r_[1, self.chain["a" + key]]),
+            self.chain.get("z" + key),
+        )
+        return lfilter(*G, signal) if state is None else lfilter(*G, signal, zi=state)[0]
 
 
 def _delayed(signal, lag):

@@ -1,5 +1,6 @@
 """The rows that estimate."""
 
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
@@ -45,8 +46,8 @@ def chain_fit(case, model, **options):
     return fitting(model, case.record, partial(squared_error, initial=case.initial), **options)
 
 
-def mean_fit(case, name="MINPACK, mean", curve=lambda: None):
-    start = case.chain(0.1)
+def mean_fit(case, name="MINPACK, mean", curve=lambda: None, **states):
+    start = case.chain(0.1) | states
 
     def fit(u, y):
         return np.mean(case.problem(u, y, start, curve()).fit().fun ** 2)
@@ -94,13 +95,27 @@ def options():
         yield easier(f"`{method}`", chain_fit(WH, WH.model, method=method))
     yield easier("`one-step-ml`", chain_fit(WH, WH.model, method="one-step-ml"))
     yield easier('`initial="zero"`', chain_fit(WH, WH.model, initial="zero"))
-    yield easier('`initial="estimate"`: same start, OE-QPEM', same_start(WH, initial="estimate"))
+    ours = replace(same_start(WH, initial="estimate"), answer=lambda result, *_: result.cost)
+    baseline = mean_fit(WH, "MINPACK, mean and start state", z1=[0, 0], z2=[0, 0])
+    yield Row('`initial="estimate"`: same start, OE-QPEM', ours, baseline, same)
     case = cases.PERIODIC
     ours, baseline = chain_fit(case, case.model, initial="periodic"), mean_fit(case)
     yield easier('`initial="periodic"`', ours, baseline=baseline)
     yield Row('`initial="periodic"`: same start, OE-QPEM', same_start(case), baseline, same)
     baseline = mean_fit(WH, "MINPACK, mean by Gauss-Hermite", SigmoidAtNodes)
     yield Row("same start, OE-QPEM", same_start(WH), baseline, same)
+
+    def through_problem(u, y):
+        problem = lpem.Problem(WH.start, u, y, method="oe-qpem", initial="zero")
+        return problem.residuals(problem.start), problem.jacobian(problem.start)
+
+    def in_numpy(u, y):
+        problem = WH.problem(u, y, WH.chain(0.1))
+        return problem.residuals(problem.start), problem.jacobian(problem.start)
+
+    job = partial(Job, data=WH.record, answer=lambda both, *_: np.abs(both[0]))
+    baseline = job(in_numpy, name="`lfilter`, table")
+    yield Row("`Problem`: residuals and Jacobian", job(through_problem), baseline)
 
 
 def theta(result, *_):

@@ -133,6 +133,15 @@ def predictions():
         forecast,
     )
 
+    def streamed(u, y):
+        update = lpem.Predictor(truth).update
+        return np.hstack(
+            [update(u[t : t + 4096], y[t : t + 4096])[0] for t in range(0, len(u), 4096)]
+        )
+
+    name = "`Predictor`, Wiener, 4096 samples at a time"
+    yield pair(name, data, streamed, "celerite2, all at once", theirs, easier=True)
+
     linear_data = partial(cases.linear_record, "bj")
     filters = {"G": (cases.B, cases.F), "H": (cases.C, cases.D)}
     for name, size in (("one sample", 1), ("4096 samples", 4096)):
