@@ -48,31 +48,26 @@ class Job:
         """Whether the times at shorter lengths foretell one within the limit."""
         if n <= SHORT or limit == np.inf:
             return True
-        self.cell(SHORT, limit)
+        first = self.cell(SHORT, limit).seconds
         while True:
-            *earlier, last = sorted(length for length in self.cells if length < n)
+            last = max(length for length in self.cells if length < n)
             now = self.cells[last].seconds
-            if now is None:
+            if now is None or first is None:
                 return False
-            if now * n / last <= limit:
+            if now > 2 * first:
+                return first + (now - first) * (n - SHORT) / (last - SHORT) <= limit
+            if now * n / last <= limit or n <= 16 * last:
                 return True
-            if earlier:
-                before = self.cells[earlier[-1]].seconds
-                foreseen = now + (now - before) * (n - last) / (last - earlier[-1])
-                if now > 2 * before or n <= 16 * last:
-                    return foreseen <= limit
             # Overhead may still hide the cost of a sample, so a longer record has to tell.
-            if 4 * last >= n:
-                return True
             self.cells[4 * last] = self._run(4 * last, limit)
 
     def _run(self, n, limit):
         """The least of up to 20 calls, which stop once they have taken 0.15 s."""
         times = []
         try:
-            data = self.data(n)
             signal.signal(signal.SIGALRM, _overdue)
             signal.alarm(0 if limit == np.inf else int(3 * limit) + 1)
+            data = self.data(n)
             # A job's first call may import a package, so it gets a second chance.
             least = 1 if self.cells else 2
             while len(times) < 20 and sum(times) < (0.15 if len(times) >= least else 2):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+import openpyxl
 import pandas as pd
 import paper_model as paper
 from baselines import covariance, linear, sampling
@@ -293,7 +294,11 @@ def written(suffix, n, kind=None):
     if suffix == "mat":
         io.savemat(path, {"u": u, "y": y})
     elif suffix == "xlsx":
-        pd.DataFrame({"u": u, "y": y}).to_excel(path, index=False)
+        book = openpyxl.Workbook(write_only=True)
+        sheet = book.create_sheet()
+        for line in [("u", "y"), *zip(u.tolist(), y.tolist(), strict=True)]:
+            sheet.append(line)
+        book.save(path)
     else:
         pd.DataFrame({"u": u, "y": y}).to_csv(
             path, sep=" " if suffix == "txt" else ",", index=False
