@@ -112,3 +112,13 @@ def test_recursive_least_squares_is_the_batch_posterior(age):
         cov = np.linalg.inv(np.eye(3) + known[:, 1:].T @ known[:, 1:])
         assert_allclose(mean[i], effect @ cov @ known[:, 1:].T @ known[:, 0], atol=1e-12)
         assert_allclose(var[i], effect @ cov @ effect.T, atol=1e-12)
+
+
+def test_diagnostics_look_around_a_long_delay():
+    u, e = np.random.default_rng(0).normal(size=(2, 4000))
+    y = signal.lfilter([0] * 198 + [0.3, 0, 1], [1], u) + e
+    result = lpem.fit(lpem.oe(1, 0, 200), u, y)
+    assert result.diagnose()["input"].pvalue < 1e-9
+    assert lpem.fit(lpem.oe(3, 0, 198), u, y).diagnose()["input"].pvalue > 1e-3
+    omega = np.linspace(0, 3, 7)
+    assert_allclose(result.frequency_response(result.model.G, omega).phase.value, -200 * omega)

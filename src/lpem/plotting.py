@@ -12,7 +12,7 @@ from lpem.blocks.nonlinear import Nonlinearity
 from lpem.blocks.tf import TF
 from lpem.estimators.curve import Curve
 from lpem.inference import bands
-from lpem.inference.correlation import Correlogram, block_stderr, correlogram
+from lpem.inference.correlation import Correlogram, correlogram, products
 from lpem.inference.uncertainty import Uncertainty, quantile
 from lpem.models.chain import Chain
 from lpem.signals import Array, check_count
@@ -47,12 +47,16 @@ def overview(result: Result, channel: int = 0) -> Figure:
     rows = [row for row in (top, tests, blocks) if row]
     if not rows:
         raise ValueError("this result has neither data nor blocks, so there is nothing to plot")
-    figure = _figure(12, 3.1 * len(rows))
-    grid = figure.add_gridspec(len(rows), 6)
+    # Fixed margins: a layout engine would measure every label, at each draw.
+    height = 3.1 * len(rows)
+    figure = _figure(12, height, layout="none")
+    grid = figure.add_gridspec(
+        len(rows), left=0.085, right=0.99, bottom=0.55 / height, top=1 - 0.35 / height, hspace=0.4
+    )
     for i, row in enumerate(rows):
-        width = 6 // len(row)
+        cells = grid[i].subgridspec(1, len(row), wspace=0.33)
         for j, panel in enumerate(row):
-            panel(result, figure.add_subplot(grid[i, j * width : (j + 1) * width]))
+            panel(result, figure.add_subplot(cells[j]))
     return figure
 
 
@@ -79,12 +83,14 @@ def autocorrelation(
 def input_correlation(
     result: Result, ax: Axes | None = None, *, channel: int = 0, lags: int = 25
 ) -> Axes:
-    """The correlation of the innovations with u. Negative lags show feedback."""
+    """The correlation of the innovations with u, around 0 and the delay. Below 0 is feedback."""
     channel, lags = _check_channel(result, channel), check_count(lags, "lags", 1, 200)
     residuals, ax = result.normalised, _axes(ax)
     errors, nu = np.vstack(residuals.errors)[:, channel], residuals.inputs[0].shape[1]
     for i in range(min(nu, _MOST_CURVES)):
-        found = correlogram(errors, [u[:, [i]] for u in residuals.inputs], range(-lags, lags + 1))
+        near = np.arange(-lags, lags + 1)
+        shown = np.union1d(near, near + residuals.delay(channel, i)).tolist()
+        found = correlogram(errors, [u[:, [i]] for u in residuals.inputs], shown)
         _stems(ax, found, f"C{i}", f"u[{i}]" if nu > 1 else None)
     return _label(ax, "Innovations with the input", "lag of the input")
 
@@ -99,10 +105,11 @@ def variance(result: Result, ax: Axes | None = None, *, channel: int = 0) -> Axe
         driver = drivers[seen, min(channel, drivers.shape[1] - 1)]
         bins = np.array_split(np.argsort(driver), min(_BINS, len(driver)))
         centres, means = (np.array([x[b].mean() for b in bins]) for x in (driver, squares))
-        terms = np.zeros((len(driver), len(bins)))
+        terms = np.zeros((len(driver), len(bins)), order="F")
         for i, members in enumerate(bins):
             terms[members, i] = (squares[members] - means[i]) / len(members)
-        ax.errorbar(centres, means, quantile(0.95) * block_stderr(terms), fmt="o", ms=4)
+        stderr = products(np.ones(len(terms)), terms)[1]
+        ax.errorbar(centres, means, quantile(0.95) * stderr, fmt="o", ms=4)
     ax.axhline(1, color=_QUIET, lw=1)
     ax.set_ylim(bottom=0)
     what = "input of f" if any(_curves(result.model, ("f",))) else "mean"
@@ -117,8 +124,7 @@ def magnitude(result: Result, ax: Axes | None = None) -> Axes:
         size = np.maximum(gain.value, 1e-6 * gain.value.max())
         decibels = bands.Band(20 * np.log10(size), 20 / np.log(10) * gain.stderr / size)
         _banded(ax, _OMEGA, decibels.value, *decibels.conf_int(), label=name)
-    ax.set_xscale("log")
-    return _label(_zoomed(ax), "Gain", "radians a sample", "dB")
+    return _by_frequency(ax, "Gain", "dB")
 
 
 def phase(result: Result, ax: Axes | None = None) -> Axes:
@@ -127,8 +133,7 @@ def phase(result: Result, ax: Axes | None = None) -> Axes:
     for name, G in _filters(result.model):
         angle = bands.frequency_response(G, _OMEGA, _uncertainty(result)).phase
         _banded(ax, _OMEGA, *np.degrees([angle.value, *angle.conf_int()]), label=name)
-    ax.set_xscale("log")
-    return _label(_zoomed(ax), "Phase", "radians a sample", "degrees")
+    return _by_frequency(ax, "Phase", "degrees")
 
 
 def poles(result: Result, ax: Axes | None = None) -> Axes:
@@ -262,12 +267,12 @@ def _check_channel(result: Result, channel: int) -> int:
     return check_count(channel, "channel", 0, result.normalised.errors[0].shape[1] - 1)
 
 
-def _figure(width: float, height: float) -> Figure:
+def _figure(width: float, height: float, layout: str = "constrained") -> Figure:
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("plots need Matplotlib: pip install 'lpem[plot]'") from error
-    return pyplot.figure(figsize=(width, height), layout="constrained")
+    return pyplot.figure(figsize=(width, height), layout=layout)
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -289,6 +294,13 @@ def _zoomed(ax: Axes) -> Axes:
     return ax
 
 
+def _by_frequency(ax: Axes, title: str, unit: str) -> Axes:
+    ax.set_xscale("log")
+    ax.xaxis.set_major_formatter("{x:g}")  # powers of ten would go through the slow TeX parser
+    ax.minorticks_off()
+    return _label(_zoomed(ax), title, "radians a sample", unit)
+
+
 def _stems(ax: Axes, found: Correlogram, colour: str, label: str | None = None) -> Axes:
     half = quantile(0.95) * found.stderr
     ax.fill_between(found.lags, -half, half, color=colour, **_BAND)  # type: ignore[arg-type]
@@ -298,7 +310,8 @@ def _stems(ax: Axes, found: Correlogram, colour: str, label: str | None = None) 
 
 
 def _label(ax: Axes, title: str, x: str, y: str = "correlation", columns: int = 1) -> Axes:
-    ax.set(title=title, xlabel=x, ylabel=y)
+    ax.set_title(title, y=1.0)  # a given height is not searched for
+    ax.set(xlabel=x, ylabel=y)
     ax.grid(alpha=0.3)
     if ax.get_legend_handles_labels()[0]:
         if columns > 1:  # finding the best place among many points is slow, so make room instead

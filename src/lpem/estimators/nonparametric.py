@@ -86,10 +86,10 @@ def frequency_response(
     U, Y = means[..., : data.nu], means[..., data.nu :]
     excited = _excited(U) if lines is None else _checked(lines, period)
     inverse = _left_inverse(U[excited], excited)
-    G = inverse @ Y[excited]  # (line, nu, ny)
+    G = np.einsum("kie,keo->kio", inverse, Y[excited])  # (line, nu, ny)
 
     # Powers in the output of one experiment, averaged over its periods: (line, ny).
-    noise = _noise_power([s[:, excited] for s in spectra], G)
+    noise = _noise_power([s.take(excited, axis=1) for s in spectra], G)
     if len(data) > data.nu:
         total = _power(Y[excited] - U[excited] @ G).sum(axis=1) / (len(data) - data.nu)
     else:
@@ -115,12 +115,15 @@ def _spectra(data: Data, period: int) -> list[Spectrum]:
             raise ValueError(
                 f"u has {len(experiment)} samples{where}, not a whole number of periods of {period}"
             )
-        periods = np.hstack([experiment.u, experiment.y]).reshape(-1, period, data.nu + data.ny)
-        periods = periods[~np.isnan(periods).any(axis=(1, 2))]
-        if not len(periods):
+        periods = np.concatenate([experiment.u.T, experiment.y.T])
+        periods = np.ascontiguousarray(periods).reshape(data.nu + data.ny, -1, period)
+        complete = ~np.isnan(periods[data.nu :]).any(axis=(0, 2))
+        if not complete.any():
             raise ValueError(f"y has missing samples in every period{where}")
+        periods = periods if complete.all() else periods[:, complete]
         # Without the first sample's level, a constant signal has no rounding left at any line.
-        spectra.append(np.fft.rfft(periods - periods[0, 0], axis=1))
+        periods -= periods[:, :1, :1].copy()
+        spectra.append(np.fft.rfft(periods).transpose(1, 2, 0))
     return spectra
 
 
@@ -141,12 +144,18 @@ def _checked(lines: ArrayLike, period: int) -> NDArray[np.intp]:
 
 def _left_inverse(U: Spectrum, lines: NDArray[np.intp]) -> Spectrum:
     scale = np.abs(U).max(axis=(0, 1)) + 1e-300
-    weak = np.linalg.svd(U / scale, compute_uv=False)[:, -1] < 1e-10
-    if weak.any():
+    U = U / scale
+    if U.shape[2] == 1:  # LAPACK would be called once for each line
+        least = np.sqrt(_power(U).sum(axis=1))
+        inverse = U.conj().swapaxes(1, 2) / np.maximum(least[..., None], 1e-10) ** 2
+    else:
+        left, least, right = np.linalg.svd(U, full_matrices=False)
+        inverse = (left / np.maximum(least[:, None], 1e-10) @ right).conj().swapaxes(1, 2)
+    if (weak := least[:, -1] < 1e-10).any():
         raise ValueError(
             f"u does not excite line {lines[weak][0]}, or not in a different way for each channel"
         )
-    return np.linalg.pinv(U / scale) / scale[:, None]
+    return inverse / scale[:, None]
 
 
 def _noise_power(spectra: list[Spectrum], G: Spectrum) -> Array:
@@ -164,7 +173,8 @@ def _power_at_holes(U: Spectrum, Y: Spectrum, excited: NDArray[np.intp], G: Spec
     """The output's power at the excited lines, interpolated from unexcited ones between them."""
     # Only odd distortion reaches the lines of an odd multisine, and only odd holes show it.
     stride = 2 if (excited % 2).all() else 1
-    holes = np.setdiff1d(np.arange(excited[0], excited[-1], stride), excited)
+    band = np.arange(excited[0], excited[-1], stride)
+    holes = band[~np.isin(band, excited)]
     if not len(holes):
         return np.full(G.shape[::2], np.nan)
     # What little input there is at a hole passes linearly, and is no distortion.

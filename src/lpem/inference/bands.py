@@ -56,7 +56,9 @@ def frequency_response(G: TF, omega: ArrayLike, uncertainty: Uncertainty) -> Com
     gradient = np.concatenate([by_num, -value[..., None] * by_den], axis=-1)
     gradient /= (1 + by_den @ G.den[1:])[..., None]
     band = _complex(value, gradient @ _by_parameter(G, uncertainty), uncertainty)
-    return band._replace(phase=Band(np.unwrap(band.phase.value), band.phase.stderr))
+    turned = G.delay * omega  # a long delay may go round several times between two frequencies
+    phase = np.unwrap(band.phase.value + turned) - turned
+    return band._replace(phase=Band(phase, band.phase.stderr))
 
 
 def poles(G: TF, uncertainty: Uncertainty) -> ComplexBand:

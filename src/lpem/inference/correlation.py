@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dgeqrt
 
 from lpem.estimators.influence import invert
 from lpem.estimators.longrun import block_length, hotelling, long_run
@@ -18,6 +19,7 @@ from lpem.signals import Array
 
 #: An instrument counts if this share of its length is left beside the gradients.
 _NOVELTY = 0.1
+_PIECE = 2048
 
 
 class Correlogram(NamedTuple):
@@ -31,23 +33,27 @@ class Correlogram(NamedTuple):
 def lagged(signals: Sequence[Array], lags: Iterable[int]) -> Array:
     """Delayed copies of (N, C) signals, lag by lag, with experiments stacked and zero outside."""
     lags, channels = list(lags), signals[0].shape[1]
-    out = np.zeros((sum(map(len, signals)), len(lags), channels))
+    out = np.zeros((len(lags), channels, sum(map(len, signals))))
     first = 0
     for signal in signals:
         n = len(signal)
         for column, lag in enumerate(lags):
             if abs(lag) < n:
                 kept = signal[max(-lag, 0) : n - max(lag, 0)]
-                out[first + max(lag, 0) : first + n + min(lag, 0), column] = kept
+                out[column, :, first + max(lag, 0) : first + n + min(lag, 0)] = kept.T
         first += n
-    return out.reshape(len(out), len(lags) * channels)
+    return out.reshape(len(lags) * channels, first).T
 
 
-def orthonormal(columns: Array) -> Array:
-    """An orthonormal basis for the span of `columns`, strongest direction first."""
+def orthonormal(*parts: Array) -> Array:
+    """An orthonormal basis for the span of all the columns, strongest direction first."""
+    columns = np.concatenate([part.T for part in parts]).T
     if not columns.size:
         return columns[:, :0]
-    return columns @ invert(columns)[0]
+    # The factors of pieces that fit the cache have the same Gram matrix as the whole.
+    pieces = np.array_split(columns, len(columns) // _PIECE + 1)
+    factors = (dgeqrt(min(8, *piece.shape), piece)[0][: piece.shape[1]] for piece in pieces)
+    return (invert(np.vstack([np.triu(R) for R in factors]))[0].T @ columns.T).T
 
 
 def uncorrelated(
@@ -58,27 +64,34 @@ def uncorrelated(
     `nuisance` has orthonormal columns. At most `most` combinations of the instruments are used:
     those that are largest beside it. With none left, the p-value is NaN.
     """
-    length = np.linalg.norm(instruments, axis=0)
-    instruments = instruments[:, length > 0] / length[length > 0]
-    novel = instruments - nuisance @ (nuisance.T @ instruments)
-    size, axes = np.linalg.eigh(novel.T @ novel)
-    whole = np.einsum("ij,ij->j", axes, instruments.T @ instruments @ axes)
+    gram = instruments.T @ instruments
+    length = np.sqrt(gram.diagonal())
+    unit = np.eye(len(gram))[:, length > 0] / length[length > 0]
+    gram, shared = unit.T @ gram @ unit, nuisance.T @ instruments @ unit
+    size, axes = np.linalg.eigh(gram - shared.T @ shared)
+    whole = np.einsum("ij,ij->j", axes, gram @ axes)
     kept = np.flatnonzero(size > np.maximum(_NOVELTY**2 * whole, 1e-8))[::-1][:most]
-    terms = _block_sums(errors[:, None] * (novel @ (axes[:, kept] / np.sqrt(size[kept]))))
-    return hotelling(terms, len(errors))
+    novel = _block_sums(errors, instruments) @ unit - _block_sums(errors, nuisance) @ shared
+    return hotelling(novel @ (axes[:, kept] / np.sqrt(size[kept])), len(errors))
 
 
 def correlogram(errors: Array, signals: Sequence[Array], lags: Sequence[int]) -> Correlogram:
     """The correlation of `errors` with delayed copies of one-channel `signals`."""
-    norm = np.linalg.norm(errors) * np.linalg.norm(np.vstack(signals))
-    terms = errors[:, None] * lagged(signals, lags) / (norm or 1.0)
-    return Correlogram(np.array(lags, dtype=float), terms.sum(axis=0), block_stderr(terms))
+    errors = errors / (np.linalg.norm(errors) * np.linalg.norm(np.vstack(signals)) or 1.0)
+    return Correlogram(np.array(lags, dtype=float), *products(errors, lagged(signals, lags)))
 
 
-def block_stderr(terms: Array) -> Array:
-    """The standard error of the sum of each column of `terms`, one row a sample."""
-    return np.linalg.norm(long_run(_block_sums(terms), len(terms)), axis=0)
+def products(errors: Array, columns: Array) -> tuple[Array, Array]:
+    """Σ errors × each column, and its standard error."""
+    terms = _block_sums(errors, columns)
+    return terms.sum(axis=0), np.linalg.norm(long_run(terms, len(errors)), axis=0)
 
 
-def _block_sums(terms: Array) -> Array:
-    return np.add.reduceat(terms, np.arange(0, len(terms), block_length(len(terms))))
+def _block_sums(errors: Array, columns: Array) -> Array:
+    """Σ errors × each column, over each block of samples."""
+    length = block_length(len(errors))
+    count = len(errors) // length
+    whole = count * length
+    blocks = columns[:whole].reshape(count, length, columns.shape[1])
+    sums = (errors[:whole].reshape(count, 1, length) @ blocks)[:, 0]
+    return np.vstack([sums, errors[whole:] @ columns[whole:]]) if whole < len(errors) else sums

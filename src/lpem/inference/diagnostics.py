@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -109,7 +109,7 @@ def diagnose(residuals: Residuals, level: float = 0.05, lags: int | None = None)
         statistic, dof, least = min(outcomes, key=lambda outcome: outcome[2])
         pvalue = min(least * len(outcomes), 1.0)
         checks[name] = Check(statistic, dof, pvalue, pvalue >= level)
-    persistence = _persistence(residuals.echo)
+    persistence = residuals.persistence
     checks["forgetting"] = Check(persistence, 0, np.nan, persistence < _PERSISTENCE)
     return Diagnosis(checks, level, samples)
 
@@ -122,35 +122,39 @@ def _tests(
     gradients = orthonormal(np.vstack([g[:, channel] for g in residuals.gradients]))
     inputs, ny = residuals.inputs, residuals.errors[0].shape[1]
 
-    def test(instruments: Array, nuisance: Array = gradients) -> tuple[float, int, float]:
-        return uncorrelated(errors, instruments * seen, nuisance, lags)
+    def copies(signals: Sequence[Array], shifts: Iterable[int]) -> Array:
+        instruments = lagged(signals, shifts)
+        instruments[seen[:, 0] == 0] = 0
+        return instruments
 
-    yield "whiteness", test(lagged(residuals.errors, range(1, 1 + max(lags // ny, 2))))
+    def test(instruments: Array, nuisance: Array = gradients) -> tuple[float, int, float]:
+        return uncorrelated(errors, instruments, nuisance, lags)
+
+    yield "whiteness", test(copies(residuals.errors, range(1, 1 + max(lags // ny, 2))))
     if nu := inputs[0].shape[1]:
         reach = max(lags // nu, 2)
-        past = lagged(inputs, range(reach))
+        # The lags lie around each input's delay, if that is beyond the first of them.
+        shifts = [max(residuals.delay(channel, i) - reach // 2, 0) for i in range(nu)]
+        past = copies([_later(u, shifts) for u in inputs], range(reach))
         yield "input", test(past)
         # A coloured input's future resembles its past, which must not pass for feedback.
-        known = orthonormal(np.hstack([gradients, past * seen]))
-        yield "feedback", test(lagged(inputs, range(-max(reach // 2, 2), 0)), known)
+        recent = [copies(inputs, range(reach))] if any(shifts) else []
+        known = orthonormal(gradients, past, *recent)
+        yield "feedback", test(copies(inputs, range(-max(reach // 2, 2), 0)), known)
     # Delayed gradients are the gradients of the coefficients that a higher order would add.
     ends = np.cumsum([len(e) for e in residuals.errors])[:-1]
-    yield "gradient", test(lagged(np.split(gradients, ends), (1, 2)))
+    yield "gradient", test(copies(np.split(gradients, ends), (1, 2)))
     if nu:
         by_variance = np.vstack([g[:, channel] for g in residuals.variance_gradients])
-        known = orthonormal(np.hstack([seen, by_variance]))
-        features = variance_features(residuals.drivers) * seen
+        features = copies([_variance_features(x) for x in residuals.drivers], range(3))
+        known = orthonormal(seen, by_variance)
         yield "variance", uncorrelated(errors**2 - seen[:, 0], features, known, _VARIANCE_TERMS)
 
 
-def variance_features(drivers: Sequence[Array]) -> Array:
+def _later(u: Array, shifts: list[int]) -> Array:
+    return np.hstack([lagged([u[:, [i]]], [shift]) for i, shift in enumerate(shifts)])
+
+
+def _variance_features(x: Array) -> Array:
     """Bounded odd and even functions of the signals that could set the gain of a disturbance."""
-    return lagged([np.hstack([np.tanh(x), np.exp(-x * x)]) for x in drivers], range(3))
-
-
-def _persistence(echo: Array) -> float:
-    """How much of the start's effect on the errors, (N, columns), is left late in the record."""
-    n, energy = len(echo), echo**2
-    early, late = energy[n // 4 : n // 2].sum(axis=0), energy[n // 2 :].sum(axis=0)
-    audible = (late > 1e-12 * energy.sum(axis=0)) & (early > 0)
-    return float((late[audible] / early[audible]).max(initial=0.0))
+    return np.hstack([np.tanh(x), np.exp(-x * x)])

@@ -62,7 +62,7 @@ def normalised(problem: Regression, rows: Array, fitted: Array) -> Residuals:
         variance_gradients=[scaled[..., :0]],
         inputs=[empty],
         drivers=[x.reshape(-1, 1)[head].copy()],
-        echo=empty,
+        persistence=0.0,
         exact=norm <= EXACT * problem.signal,
     )
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
+from lpem.inference.correlation import lagged
 from lpem.models.chain import Chain
 from lpem.models.point import Criterion, Point
 from lpem.signals import Array, Experiment
@@ -16,6 +18,7 @@ from lpem.signals import Array, Experiment
 MAX_SAMPLES = 2**17
 #: Errors below this share of the output are rounding, about which statistics say nothing.
 EXACT = 1e-9
+_GLANCE = 4096  # samples in which most predictors forget their start
 
 
 class Residuals(NamedTuple):
@@ -31,10 +34,16 @@ class Residuals(NamedTuple):
     inputs: list[Array]  # (N, nu), standardised
     #: (N, C), standardised: what enters the nonlinearity if that is known, else u and μ.
     drivers: list[Array]
-    #: (N, C): how changes of the start and of the first output move the first experiment's errors.
-    echo: Array
+    #: How much of the start's effect on the first experiment's errors is left late in it.
+    persistence: float
     #: Whether the fit is exact to rounding.
     exact: bool
+    #: (ny, nu): the samples that each input takes to reach each output, where the model says.
+    delays: Array | None = None
+
+    def delay(self, output: int, source: int) -> int:
+        """An entry of `delays`, or else 0."""
+        return 0 if self.delays is None else int(self.delays[output, source])
 
 
 def normalised(estimate: Estimate) -> Residuals:
@@ -53,6 +62,8 @@ def normalised(estimate: Estimate) -> Residuals:
             records.append((whole, known, min(len(experiment), left)))
         left -= len(experiment)
     theta, ny = model.theta(), data.ny
+    if isinstance(model, Chain):  # Σ as fine as the fit had it
+        model = model.frozen(theta, data, initial)
     point = model.at(theta, initial, np.eye(len(theta)))
     plain = model.at(theta, initial)
     means = [plain.mean(e, start).value[:n] for e, start, n in records]
@@ -65,21 +76,23 @@ def normalised(estimate: Estimate) -> Residuals:
         if exact or not getattr(model, "has_covariance", True):
             raise Infeasible
         rows = [point.rows(e, Criterion.OL_WQPEM, start) for e, start, _ in records]
-        echo, scale = _echo(plain, *records[0][:2]), np.ones(ny)
         first, state, _ = records[0]
+        persistence, scale = _forgetting(plain, first, state), np.ones(ny)
         predicted = first.y - plain.rows(first, Criterion.OL_QPEM, state).r
     except Infeasible:
         predicted = means[0]
         rows = [point.rows(e, Criterion.OE_QPEM, start) for e, start, _ in records]
-        echo = plain.mean(*records[0][:2], by_state=True).lanes[:, 0]
+        persistence = _persistence(plain.mean(*records[0][:2], by_state=True).lanes[:, 0] ** 2)
         scale = np.where(spread > 0, spread, 1.0)
     r = [part.r[: len(s)] for part, s in zip(rows, seen, strict=True)]
     J = [part.J[: len(s)] for part, s in zip(rows, seen, strict=True)]
     inputs = [e.u[:n] for e, _, n in records]
     if isinstance(model, Chain) and model.links.f and data.nu:
-        drivers = [model.latent(e, initial)[:n] for e, _, n in records]
+        late = [model.layout.postponed]
+        drivers = [lagged([model.latent(e, initial)[:n]], late) for e, _, n in records]
     else:
         drivers = [np.hstack(pair) for pair in zip(means, inputs, strict=True)]
+    inputs, varies = _standardised(inputs)
     return Residuals(
         [part[:, :ny] / scale for part in r],
         outputs,
@@ -88,22 +101,48 @@ def normalised(estimate: Estimate) -> Residuals:
         seen,
         [part[:, :ny] for part in J],
         [part[:, ny:] if part.shape[1] > ny else part[..., :0] for part in J],
-        _standardised(inputs),
-        _standardised(drivers),
-        echo,
+        inputs,
+        _standardised(drivers)[0],
+        persistence,
         exact,
+        _delays(model)[:, varies] if isinstance(model, Chain) and data.nu else None,
     )
 
 
-def _echo(point: Point, experiment: Experiment, start: Array | None) -> Array:
-    by_state = point.mean(experiment, start, by_state=True).lanes
-    first = np.zeros_like(experiment.y)
-    first.flat[np.argmax(~np.isnan(experiment.y))] = 1.0
-    return np.linalg.norm(point.whiten(experiment, np.dstack([by_state, first]), start), axis=1)
+def _forgetting(point: Point, experiment: Experiment, start: Array | None) -> float:
+    """The persistence of changes to the start and to the first output, in the innovations."""
+    first = int(np.argmax(~np.isnan(experiment.y)))
+    for samples in min(2 * first + _GLANCE, len(experiment)), len(experiment):
+        part = experiment.head(samples)
+        impulse = np.zeros_like(part.y)
+        impulse.flat[first] = 1.0
+        changes = np.dstack([point.mean(part, start, by_state=True).lanes, impulse])
+        persistence = _persistence((point.whiten(part, changes, start) ** 2).sum(axis=1))
+        if not persistence or samples == len(experiment):
+            break
+    return persistence
 
 
-def _standardised(signals: list[Array]) -> list[Array]:
+def _persistence(energy: Array) -> float:
+    """The largest ratio, among the audible columns, of the second half to the second quarter."""
+    n = len(energy)
+    early, late = energy[n // 4 : n // 2].sum(axis=0), energy[n // 2 :].sum(axis=0)
+    audible = (late > 1e-12 * energy.sum(axis=0)) & (early > 0)
+    return float((late[audible] / early[audible]).max(initial=0.0))
+
+
+def _delays(model: Chain) -> Array:
+    """The shortest delay from each input to each output; 0 where there is no path."""
+    delays = np.where(np.eye(model.nu or 0), 0, np.inf)
+    for matrix in filter(None, (model.links.G1, model.links.G2)):
+        block = np.array([[G.delay if G.num.any() else np.inf for G in row] for row in matrix])
+        delays = (block[:, :, None] + delays).min(axis=1)
+    return np.where(np.isfinite(delays), delays, 0)
+
+
+def _standardised(signals: list[Array]) -> tuple[list[Array], NDArray[np.intp]]:
+    """The channels that vary, and which those are."""
     joined = np.vstack(signals)
     centre, spread = joined.mean(axis=0), joined.std(axis=0)
-    varies = spread > 1e-12 * np.abs(centre)
-    return [(signal - centre)[:, varies] / spread[varies] for signal in signals]
+    varies = np.flatnonzero(spread > 1e-12 * np.abs(centre))
+    return [(signal - centre)[:, varies] / spread[varies] for signal in signals], varies
