@@ -211,7 +211,7 @@ def test_the_result_prints_and_pickles():
     [
         ({"y": Y[:50]}, r"fn returned shape \(60,\) but y has shape \(50,\)"),
         ({"x": X[:1], "y": Y[:1]}, "2 parameters but y has only 1"),
-        ({"x": np.where(X > 1, np.nan, X)}, "fn is nan at sample 15"),
+        ({"x": np.where(X > 1, np.nan, X)}, "x.15. is nan"),
         ({"y": np.where(X > 1, np.inf, Y)}, r"y\[15\] is inf"),
         ({"start": [1, 2]}, "start must map"),
         ({"start": {"a": 1, "k": np.nan}}, r"start\['k'\] is nan"),

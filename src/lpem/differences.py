@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.blas import daxpy, dnrm2
 
 from lpem.signals import Array
 
@@ -37,6 +38,7 @@ def jacobian(
     *,
     value: Array | None = None,
     steps: Array | None = None,
+    out: Array | None = None,
 ) -> Array:
     """∂fn/∂x to about nine digits, with shape `fn(x).shape + x.shape`.
 
@@ -51,6 +53,8 @@ def jacobian(
     steps : array, optional
         The steps to try first, zero for the default. It is overwritten with those that were used,
         which saves the search in a later call at a nearby x.
+    out : array, optional
+        Contiguous room for the result, with one row for each entry of x.
 
     Examples
     --------
@@ -60,34 +64,87 @@ def jacobian(
            [2000000.]])
     """
     value = np.array(fn(x) if value is None else value, dtype=float)
-    columns = np.empty((len(x), *value.shape))
-    for i, centre in enumerate(x.tolist()):
-
-        def along(entry: float, i: int = i) -> Array:
-            moved = x.copy()
-            moved[i] = entry
-            return fn(moved)
-
-        low = -math.inf if lower is None else lower[i]
-        high = math.inf if upper is None else upper[i]
-        step = (0.0 if steps is None else steps[i]) or _FIRST_STEP * (abs(centre) or 1.0)
-        with np.errstate(all="ignore"):
-            best = _search(along, centre, value, float(step), low, high)
-        columns[i] = best.slope
-        if steps is not None:
-            steps[i] = best.step if best.error < 1 else 0.0
-    return np.moveaxis(columns, 0, -1)
+    columns = np.empty((len(x), value.size)) if out is None else out
+    lows = [-math.inf] * len(x) if lower is None else lower.tolist()
+    highs = [math.inf] * len(x) if upper is None else upper.tolist()
+    with np.errstate(all="ignore"):
+        point = _Point(fn, x, value.ravel(), lows, highs)
+        for i, (centre, column) in enumerate(zip(x.tolist(), columns, strict=True)):
+            step = (0.0 if steps is None else steps.item(i)) or _FIRST_STEP * (abs(centre) or 1.0)
+            best = _search(point, i, step, column)
+            if best.slope is not column:
+                column[:] = best.slope
+            if steps is not None:
+                steps[i] = best.step if best.error < 1 else 0.0
+    return columns.T.reshape(*value.shape, len(x))
 
 
-def _search(
-    fn: Callable[[float], Array], x: float, value: Array, step: float, low: float, high: float
-) -> _Difference:
-    best = last = _difference(fn, x, value, step, low, high)
+class _Point:
+    """fn around x. Long arrays are worked on in place, since fresh memory costs more than fn."""
+
+    def __init__(
+        self,
+        fn: Callable[[Array], Array],
+        x: Array,
+        value: Array,
+        lows: list[float],
+        highs: list[float],
+    ) -> None:
+        self.fn, self.x, self.value, self.lows, self.highs = fn, x, value, lows, highs
+        self.size, self.scratch = _length(value), np.empty(len(value))
+
+    def difference(self, i: int, step: float, slope: Array) -> _Difference:
+        """The `slope` along entry i of the parabola through x and two neighbours."""
+        x, other = self.x.item(i), self.scratch
+        step = min(max(step, 4 * _EPS * abs(x), 1e-300), (self.highs[i] - self.lows[i]) / 4)
+        if a := self._rise(i, step, slope):
+            b = self._rise(i, -step, other) or self._rise(i, 2 * step, other)
+        else:
+            b = (a := self._rise(i, -step, slope)) and self._rise(i, -2 * step, other)
+        if not b or a == b:
+            slope[:] = np.nan
+            return _Difference(slope, step, math.inf, 1e-3)
+        # With the secants s = rise / offset, the bend is (s_a − s_b) a / (a − b), and the slope
+        # is s_a less the bend.
+        share = b / (a - b) * (a / b) ** 2
+        if len(slope):
+            daxpy(slope, other, a=-b / a)
+            daxpy(other, slope, a=share)
+            slope /= a
+        size, curved = _length(slope), _length(other) * abs(share / a)
+        if size == 0:
+            # Either the step jumped over everything, or it was too short to change anything.
+            longest = 1e-2 * max(abs(x), 1.0) if x else 1e12
+            factor = 1e-3 if curved else max(1.0, min(longest / step, max(1e4, _FIRST_STEP / step)))
+            if factor < 3 and not curved and 100 * _EPS * self.size > step:
+                factor = _FIRST_STEP * self.size / step  # a constant that fn's size would drown
+            return _Difference(slope, step, math.inf, factor)
+        rounding = _EPS * (self.size / size / step + 1)
+        if rounding > 1e-3:  # then the curvature is rounding too
+            return _Difference(slope, step, rounding, 1e4)
+        if curved > 0.3 * size:  # far from a parabola, so the error is unknown
+            return _Difference(slope, step, 1.0, 1e-3)
+        truncation = (curved / size) ** 2
+        factor = (rounding / (2 * truncation + 1e-300)) ** (1 / 3)
+        return _Difference(slope, step, rounding + truncation, min(factor, 1e4))
+
+    def _rise(self, i: int, offset: float, rise: Array) -> float:
+        """Fill in the `rise` of fn. Returns the offset after rounding; 0 where fn is undefined."""
+        moved, x = self.x.copy(), self.x.item(i)
+        moved[i] = entry = x + offset
+        if not self.lows[i] <= entry <= self.highs[i]:
+            return 0.0
+        np.subtract(self.fn(moved).ravel(), self.value, out=rise)
+        return entry - x if math.isfinite(_length(rise)) else 0.0
+
+
+def _search(point: _Point, i: int, step: float, room: Array) -> _Difference:
+    best = last = point.difference(i, step, room)
     factor, turned = best.factor, False
     for _ in range(_TRIES):
         if best.error < _GOOD_ENOUGH or 0.3 < factor < 3:
             break
-        before, last = last, _difference(fn, x, value, last.step * factor, low, high)
+        before, last = last, point.difference(i, last.step * factor, np.empty_like(room))
         if last.step == before.step:
             break
         if last.error < best.error:
@@ -106,40 +163,6 @@ def _search(
     return best
 
 
-def _difference(
-    fn: Callable[[float], Array], x: float, value: Array, step: float, low: float, high: float
-) -> _Difference:
-    """The slope at x of the parabola through x and two neighbours."""
-    step = min(max(step, 4 * _EPS * abs(x), 1e-300), (high - low) / 4)
-    rises: dict[int, Array] = {}
-
-    def defined(k: int) -> bool:
-        if k not in rises:
-            rises[k] = fn(x + k * step) - value if low <= x + k * step <= high else np.array(np.nan)
-        return bool(np.isfinite(rises[k]).all())
-
-    pair = next((ks for ks in ((1, -1), (1, 2), (-1, -2)) if all(map(defined, ks))), None)
-    if pair is None:
-        return _Difference(np.full(value.shape, np.nan), step, math.inf, 1e-3)
-    a, b = ((x + k * step) - x for k in pair)  # the offsets that floating point really took
-    first, second = rises[pair[0]] / a, rises[pair[1]] / b
-    bend = (first - second) * (a / (a - b))
-    slope = first - bend
-    size, curved = _largest(slope), _largest(bend)
-    if size == 0:
-        # Either the step jumped over everything, or it was too short to change anything.
-        longest = 1e-2 * max(abs(x), 1.0) if x else 1e12
-        factor = 1e-3 if curved else max(1.0, min(longest / step, max(1e4, _FIRST_STEP / step)))
-        return _Difference(slope, step, math.inf, factor)
-    rounding = _EPS * (_largest(value) / size / step + 1)
-    if rounding > 1e-3:  # then the curvature is rounding too
-        return _Difference(slope, step, rounding, 1e4)
-    if curved > 0.3 * size:  # far from a parabola, so the error is unknown
-        return _Difference(slope, step, 1.0, 1e-3)
-    truncation = (curved / size) ** 2
-    factor = (rounding / (2 * truncation + 1e-300)) ** (1 / 3)
-    return _Difference(slope, step, rounding + truncation, min(factor, 1e4))
-
-
-def _largest(values: Array) -> float:
-    return float(np.abs(values).max(initial=0.0))
+def _length(values: Array) -> float:
+    square = values.dot(values)
+    return math.sqrt(square) if 1e-280 < square < 1e280 or not len(values) else dnrm2(values)

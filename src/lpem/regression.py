@@ -84,11 +84,12 @@ def nls(
     curve = Curve(fn, start, bounds)
     penalty, prefilter = checks.as_penalty(regularization, curve), checks.as_prefilter(prefilter)
     problem, p = Regression(curve, x, y, jac, weights, penalty, prefilter), curve.parameters
+    visible = max(tolerance, 1e-16 * problem.samples)  # a sum of squares shows no less
 
     def search(solver: str) -> Solution:
         return solve_to_minimum(
             problem.linearised, problem.value, p.values, p.lower, p.upper, solver=solver,
-            max_iter=check_count(max_iter, "max_iter"), tolerance=tolerance,
+            max_iter=check_count(max_iter, "max_iter"), tolerance=visible,
             samples=problem.samples, signal=problem.signal, precision=1e-15,
         )  # fmt: skip
 
@@ -102,7 +103,7 @@ def nls(
         except Infeasible:
             what = "fn has no finite derivatives" if jac is None else "jac is not finite"
             raise ValueError(f"{what} at the start values") from None
-        rows, fitted = problem.rows(found.theta), problem.fitted(found.theta)
+        rows, fitted = problem.finish(found.theta)
     params = p.mapping(found.theta)
     cost = float(rows[:, -1] @ rows[:, -1]) / problem.samples
     result = Result(

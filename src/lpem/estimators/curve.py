@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.linalg.lapack import dgeqrf, dpotrf, dtrtrs
 
+from lpem._core.filtering import filtered
 from lpem.blocks.block import Immutable
 from lpem.blocks.param import Param, Parameters, as_number
 from lpem.blocks.tf import TF
@@ -19,6 +21,8 @@ from lpem.estimators.weights import square_root, without_missing
 from lpem.signals import Array, as_real, as_signal, check_choice
 
 MAX_ENTRIES = 10**9  # of the Jacobian: 8 GB
+# Cholesky pays from this many rows. With pivots above this share it loses about four digits.
+_LONG, _PIVOT = 2000, 1e-2
 
 UserFunction = Callable[[Any, dict[str, float]], Any]
 
@@ -59,7 +63,7 @@ class Curve(Immutable):
         return type(self)(self.fn, self.params | values, bounds)
 
     def __call__(self, x: Any) -> Array:
-        return self.evaluate(as_regressors(x), self.parameters.values)
+        return self.evaluate(as_regressors(x), self.parameters.values).copy()
 
     predict = mean = __call__
 
@@ -67,10 +71,10 @@ class Curve(Immutable):
         return f"Curve({getattr(self.fn, '__name__', self.fn)}, {self.params})"
 
     def evaluate(self, x: Any, theta: Array) -> Array:
-        """fn at θ, in an array of its own."""
+        """fn at θ, in an array that its next call may overwrite."""
         # NumPy's scalars give NaN or inf where Python's would raise or turn complex.
         p = dict(zip(self.parameters.names, theta, strict=True))
-        return as_real(self.fn(x, p), "the result of fn").copy()
+        return as_real(self.fn(x, p), "the result of fn")
 
     def derivatives(self, jac: UserFunction, x: Any, theta: Array, shape: tuple[int, ...]) -> Array:
         """The user's `jac` at θ as (values, p), where fn has this `shape`."""
@@ -89,6 +93,14 @@ class Curve(Immutable):
                 "parameter in the order of start, or a mapping from names to columns"
             )
         return J.reshape(wanted)
+
+
+class _Visit(NamedTuple):
+    theta: Array
+    value: float
+    #: fn in its last row, below the Jacobian's columns and the errors.
+    room: Array
+    rows: Array
 
 
 class Regression:
@@ -121,14 +133,16 @@ class Regression:
                 f"{8e-9 * self.y.size * p:.3g} GB; the limit is {8e-9 * MAX_ENTRIES:.0f} GB"
             )
         self._steps = np.zeros(p)
-        with np.errstate(all="ignore"):
-            first = self._shaped_like_y(curve.evaluate(self.x, curve.parameters.values))
-        bad = np.flatnonzero(self.seen & ~np.isfinite(first))
-        if len(bad):
-            raise ValueError(
-                f"fn is {first[bad[0]]} at sample {bad[0] // self.y.shape[1]} with the start "
-                "values; it must be finite there"
-            )
+        self._best: _Visit | None = None
+        self._spare: Array | None = None
+        try:
+            with np.errstate(all="ignore"):
+                first = self._shaped_like_y(curve.evaluate(self.x, curve.parameters.values))
+        except KeyError as error:
+            names = ", ".join(map(repr, curve.parameters.names))
+            raise ValueError(f"fn looked for {error} in vain; start names {names}") from error
+        if (bad := self.seen & ~np.isfinite(first)).any():
+            raise ValueError(self._undefined(int(bad.argmax()), first))
         #: The norm of what the residuals are differences of.
         self.signal = float(np.linalg.norm(self._weighted(self.y.reshape(-1, 1))))
 
@@ -139,51 +153,78 @@ class Regression:
         except (ArithmeticError, ValueError):  # as `math` raises outside its domain
             return np.full(self.y.size, np.nan)
 
-    def rows(self, theta: Array) -> Array:
-        """[J r] of the weighted errors r = fn − y, without the penalty."""
-        fitted, parameters = self.fitted(theta), self.curve.parameters
-        if not np.isfinite(fitted[self.seen]).all():
-            raise Infeasible("fn is not finite")
-        rows = np.zeros((len(fitted), len(theta) + 1), order="F")
-        if self.jac is not None:
-            rows[:, :-1] = self.curve.derivatives(self.jac, self.x, theta, self.shape)
-        else:
-            seen = slice(None) if self.samples == len(fitted) else self.seen
-            rows[seen, :-1] = jacobian(
-                lambda moved: self.fitted(moved)[seen], theta, parameters.lower, parameters.upper,
-                value=fitted[seen], steps=self._steps,
-            )  # fmt: skip
-        rows[:, -1] = fitted - self.y.ravel()
-        return self._weighted(rows)
-
     def linearised(self, theta: Array) -> Linearisation:
-        """The criterion near θ, compressed to p rows by a QR factorisation."""
-        rows = self.rows(theta)
+        """The criterion near θ, compressed to p rows."""
+        room = self._room()
+        rows = stacked = self._rows(theta, room)
         if len(self.penalty):
-            rows = np.vstack([rows, np.column_stack([self.penalty, self.penalty @ theta])])
-        R = np.asarray(np.linalg.qr(rows, mode="r"))[: len(theta)]
-        return Linearisation(float(rows[:, -1] @ rows[:, -1]), R[:, -1], R[:, :-1])
+            stacked = np.vstack([rows, np.column_stack([self.penalty, self.penalty @ theta])])
+        at = _compressed(stacked)
+        if self._best is None or at.value < self._best.value:
+            self._spare = None if self._best is None else self._best.room
+            self._best = _Visit(theta.copy(), at.value, room, rows)
+        return at
+
+    def finish(self, theta: Array) -> tuple[Array, Array]:
+        """[J r] of the weighted errors r = fn − y, without the penalty; and fn at θ."""
+        if self._best is not None and (self._best.theta == theta).all():
+            return self._best.rows, self._best.room[-1]
+        room = self._room()
+        return self._rows(theta, room), room[-1]
+
+    def _room(self) -> Array:
+        """Memory that the best point does not use. To reuse it is much quicker than to get more."""
+        if self._spare is None:
+            self._spare = np.zeros((len(self.curve.parameters) + 2, self.y.size))
+        return self._spare
+
+    def _rows(self, theta: Array, room: Array) -> Array:
+        parameters, J, errors, fitted = self.curve.parameters, room[:-2], room[-2], room[-1]
+        fitted[:] = self.fitted(theta)
+        np.subtract(fitted, self.y.ravel(), out=errors)
+        seen = slice(None) if self.samples == len(fitted) else self.seen
+        if not math.isfinite(errors[seen].sum()):
+            raise Infeasible("fn is not finite")
+        if self.jac is not None:
+            J[:] = self.curve.derivatives(self.jac, self.x, theta, self.shape).T
+        else:
+            found = jacobian(
+                lambda moved: self.fitted(moved)[seen], theta, parameters.lower, parameters.upper,
+                value=fitted[seen], steps=self._steps, out=None if seen is self.seen else J,
+            )  # fmt: skip
+            if seen is self.seen:
+                J[:, seen] = found.T
+        return self._weighted(room[:-1].T)
 
     def value(self, theta: Array) -> float:
         """The criterion alone; inf where it is not defined, or θ is out of bounds."""
         parameters = self.curve.parameters
-        if not ((parameters.lower <= theta) & (theta <= parameters.upper)).all():
+        if np.count_nonzero((parameters.lower <= theta) & (theta <= parameters.upper)) < len(theta):
             return math.inf
         r = self._weighted((self.fitted(theta) - self.y.ravel())[:, None])
-        value = float(np.vdot(r, r) + np.sum((self.penalty @ theta) ** 2))
+        penalised = self.penalty.dot(theta)
+        value = float(np.vdot(r, r) + penalised.dot(penalised))
         return value if math.isfinite(value) else math.inf
 
     def _shaped_like_y(self, fitted: Array) -> Array:
-        return shaped(fitted, self.shape, "fn").ravel()
+        return (fitted if fitted.shape == self.shape else shaped(fitted, self.shape, "fn")).ravel()
+
+    def _undefined(self, index: int, fitted: Array) -> str:
+        x, sample = self.x, index // self.y.shape[1]
+        by_sample = isinstance(x, np.ndarray) and x.dtype == float and x.shape[:1] == (len(self.y),)
+        if by_sample and not np.isfinite(x[sample]).all():
+            return f"x[{sample}] is {x[sample]}; to leave that sample out, make y[{sample}] NaN"
+        return (
+            f"fn is {fitted[index]} at sample {sample} with the start values; "
+            "it must be finite there"
+        )
 
     def _weighted(self, rows: Array) -> Array:
         if self.samples < len(rows):
             rows = np.where(self.seen[:, None], rows, 0.0)
         if self.prefilter is not None:
-            from scipy.signal import lfilter
-
             by_time = rows.reshape(len(self.y), -1)
-            rows = lfilter(self.prefilter.num, self.prefilter.den, by_time, axis=0)
+            rows = filtered(self.prefilter.num, self.prefilter.den, by_time)
             rows = rows.reshape(self.y.size, -1) * self.seen[:, None]
         if self.root is None:
             return rows
@@ -208,6 +249,18 @@ class Regression:
             )
         self.seen &= weights > 0
         return np.sqrt(np.where(self.seen, weights, 0.0))
+
+
+def _compressed(rows: Array) -> Linearisation:
+    """[J r] in p rows: by Cholesky where that loses few digits, and else by the slower QR."""
+    p, value = rows.shape[1] - 1, float(rows[:, -1].dot(rows[:, -1]))
+    if len(rows) >= _LONG:
+        gram = rows.T @ rows
+        R, failed = dpotrf(gram[:p, :p])
+        if not failed and (R.diagonal() > _PIVOT * np.sqrt(gram.diagonal()[:p]) + 1e-140).all():
+            return Linearisation(value, dtrtrs(R, gram[:p, p], trans=1)[0], R)
+    R = np.triu(dgeqrf(rows)[0][:p])
+    return Linearisation(value, R[:, p], R[:, :p])
 
 
 @dataclass(frozen=True)
@@ -257,7 +310,7 @@ def check_jacobian(
     """
     curve, x = Curve(fn, params, bounds), as_regressors(x)
     p = curve.parameters
-    value = curve.evaluate(x, p.values)
+    value = curve.evaluate(x, p.values).copy()
     given = curve.derivatives(jac, x, p.values, value.shape)
     found = jacobian(lambda theta: curve.evaluate(x, theta).ravel(), p.values, p.lower, p.upper)
     gaps = np.abs(given - found)
