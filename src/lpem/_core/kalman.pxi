@@ -28,10 +28,12 @@ cdef struct Kalman:
     double* prior     # [channel][channel]: the block of Λ
     # A system without w has constant gains once P has converged.
     Py_ssize_t calm, steady_at
-    # Extra states that are propagated but never corrected: [states][passive], and M times them.
+    # Extra states that are propagated but never corrected: [y; states][passive], and M times them.
     int passive
     double* kept
     double* moved
+    # For predictions further `ahead`, they are a ring of the last filtered states of each column.
+    int ahead, columns, slot
 
 
 cdef struct Chunk:
@@ -304,6 +306,8 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
                 kf, n, c, t, i, gains, <column*>kf.x + i * kf.states,
                 <column*>kf.next if n < 0 else &small_next[0], unit,
             )
+        if n < 0 and kf.ahead:
+            look_ahead(kf, c.e + <Py_ssize_t>t * ny * c.stride, c.stride)
     for i in range(n + 1):
         (<number*>kf.gains)[i] = gains[i]
         for j in range(n if i < n else 0):
@@ -342,30 +346,24 @@ cdef int filter_chunk(Kalman* kf, Chunk* c) noexcept nogil:
 
 
 cdef void move_passive(Kalman* kf, int count) noexcept nogil:
-    """moved = M · kept for the first `count` passive states, whose next states are then kept."""
+    """Move the first `count` passive states on by one sample."""
     cdef System* s = &kf.system
-    cdef int i, e, j
-    cdef double entry
-    cdef double* row
-    cdef double* source
+    cdef Py_ssize_t i, e, j, width = kf.passive // WIDTH
+    cdef vec* x = <vec*>kf.kept + s.ny * width
+    cdef vec total
     for i in range(s.rows):
-        row = kf.moved + <Py_ssize_t>i * kf.passive
-        memset(row, 0, count * sizeof(double))
-        for e in range(s.starts[i], s.starts[i + 1]):
-            entry, source = s.M[i * s.ld + s.used[e]], kf.kept + <Py_ssize_t>s.used[e] * kf.passive
-            for j in range(count):
-                row[j] += entry * source[j]
-        flush(row, count)
-    for i in range(s.r):
-        memcpy(
-            kf.kept + <Py_ssize_t>i * kf.passive, kf.moved + <Py_ssize_t>(s.ny + i) * kf.passive,
-            count * sizeof(double),
-        )
+        for j in range(padded(count) // WIDTH):
+            total = ZERO
+            for e in range(s.starts[i], s.starts[i + 1]):
+                total += s.M[i * s.ld + s.used[e]] * x[s.used[e] * width + j]
+            (<vec*>kf.moved)[i * width + j] = total
+        if s.clock % 16 == 0:
+            flush(kf.moved + i * kf.passive, count)
+    memcpy(kf.kept, kf.moved, <size_t>s.rows * kf.passive * sizeof(double))
     for i in range(s.nx if kf.window.count else 0):
-        row = kf.kept + <Py_ssize_t>(s.ends + i) * kf.passive
-        source = kf.kept + <Py_ssize_t>(s.r + oldest(s, i)) * kf.passive
-        for j in range(count):
-            row[j], source[j] = source[j], row[j]
+        e = (s.r + oldest(s, i)) * width
+        for j in range(padded(count) // WIDTH):
+            x[(s.ends + i) * width + j], x[e + j] = x[e + j], x[(s.ends + i) * width + j]
 
 
 cdef inline double with_output(Kalman* kf, int state, int channel) noexcept nogil:
@@ -374,6 +372,21 @@ cdef inline double with_output(Kalman* kf, int state, int channel) noexcept nogi
     if state < s.r:
         return s.Z[(s.ny + state) * s.ld + channel]
     return (<double*>(kf.window.cross + channel * kf.window.width))[state - s.r]
+
+
+cdef void look_ahead(Kalman* kf, double* out, int stride) noexcept nogil:
+    """The oldest states of the ring predict this sample, and the filtered ones replace them."""
+    cdef Py_ssize_t i, j, ny = kf.system.ny, r = kf.states
+    cdef const double* x
+    move_passive(kf, kf.passive)
+    cdef double* replaced = kf.kept + kf.slot * kf.columns
+    for j in range(kf.columns):
+        x = kf.x + j // WIDTH * r * WIDTH + j % WIDTH
+        for i in range(ny):
+            out[i * stride + j] = replaced[i * kf.passive + j]
+        for i in range(r):
+            replaced[(ny + i) * kf.passive + j] = x[i * min(stride, WIDTH)]
+    kf.slot = 0 if kf.slot + 1 == kf.ahead else kf.slot + 1
 
 
 cdef int make_kalman(Kalman* kf, Arena arena, int width, int stride) except -1:

@@ -341,10 +341,11 @@ cdef class Sweep:
                 score[j] += rows[i * self.stride] * (<vec*>(rows + i * self.stride))[j]
             left -= 1
 
-    def errors(self, bint sequential, bint blocks=False, bint predictions=False):
+    def errors(self, bint sequential, bint blocks=False, int ahead=0):
         """The jets of e and of λ, or with `blocks` the blocks of Λ in place of λ.
 
-        Where y is missing, the residual counts as zero. With `predictions`, those replace e.
+        Where y is missing, the residual counts as zero. With `ahead`, e gives way to the
+        prediction from the entries that are at least that old.
         """
         cdef int i, ny = self.ny, var_lanes = self.source.lanes
         e = np.empty((self.samples, ny, 1 + self.lanes))
@@ -353,8 +354,11 @@ cdef class Sweep:
         blocks = blocks and ny > 1
         if blocks:
             self.c.blocks = self.arena.take(self.chunk * ny * ny)
-        self.c.sequential, self.c.predictions = sequential, predictions
-        if predictions:  # as a difference, a prediction would carry the rounding of the present
+        self.c.sequential, self.c.predictions = sequential, ahead > 0
+        if ahead > 1:
+            self.with_passive(ahead * (1 + self.lanes))
+            self.filters.ahead, self.filters.columns = ahead, 1 + self.lanes
+        if ahead:  # as a difference, a prediction would carry the rounding of the present
             self.hand_over = -1
         with nogil:
             while self.advance(self.chunk):
@@ -371,33 +375,11 @@ cdef class Sweep:
 
     cdef Kalman* with_passive(self, int count) except NULL:
         cdef Kalman* kf = self.filters
-        kf.passive, self.hand_over = count, -1
-        kf.kept = self.arena.take(<size_t>kf.states * count)
-        kf.moved = self.arena.take(<size_t>kf.system.rows * count)
+        kf.passive, self.hand_over = padded(count), -1
+        kf.kept = self.arena.take(<size_t>(self.ny + kf.states) * kf.passive)
+        kf.moved = self.arena.take(<size_t>kf.system.rows * kf.passive)
         self.work += 2.0 * count * kf.system.starts[kf.system.rows]
         return kf
-
-    def ahead(self, int steps):
-        """Each column predicted from its entries at least `steps` old."""
-        cdef int i, j, slot = 0, ny = self.ny, width = 1 + self.lanes
-        cdef int lane = WIDTH if self.stride > 1 else 1
-        cdef Kalman* kf = self.with_passive(steps * width)
-        cdef int r = kf.states
-        result = np.empty((self.samples, ny, width))
-        cdef double[:, :, ::1] out = result
-        # A ring of the last `steps` filtered states runs on uncorrected; the oldest predicts.
-        with nogil:
-            while self.advance(1):
-                move_passive(kf, kf.passive)
-                for j in range(width):
-                    for i in range(ny if self.count else 0):
-                        out[self.time, i, j] = kf.moved[i * kf.passive + slot * width + j]
-                    for i in range(r):
-                        kf.kept[<Py_ssize_t>i * kf.passive + slot * width + j] = (
-                            kf.x[(j // lane * r + i) * lane + j % lane]
-                        )
-                slot = (slot + 1) % steps
-        return result
 
     def covariance(self):
         """Dense Σ. Every y must be missing, so that Z is the plain covariance of [y; x']."""
@@ -413,9 +395,9 @@ cdef class Sweep:
                 move_passive(kf, at)  # passive state j is cov(x, yⱼ)
                 for i in range(ny):
                     for j in range(at):
-                        out[at + i, j] = out[j, at + i] = kf.moved[i * kf.passive + j]
+                        out[at + i, j] = out[j, at + i] = kf.kept[<Py_ssize_t>i * kf.passive + j]
                     for j in range(ny):
                         out[at + i, at + j] = kf.prior[i * ny + j]
                     for j in range(kf.states):
-                        kf.kept[<Py_ssize_t>j * kf.passive + at + i] = with_output(kf, j, i)
+                        kf.kept[<Py_ssize_t>(ny + j) * kf.passive + at + i] = with_output(kf, j, i)
         return result

@@ -230,19 +230,15 @@ class ChainPoint(Point):
     def predict(
         self, experiment: Experiment, columns: Array, start: Array | None = None, steps: int = 1
     ) -> Prediction:
-        columns = np.ascontiguousarray(columns)
-
-        def sweep() -> kernels.Sweep:
-            return kernels.Sweep(None, columns, experiment.y, self._fixed_noise(experiment, start))
-
+        noise = self._fixed_noise(experiment, start)
+        sweep = kernels.Sweep(None, np.ascontiguousarray(columns), experiment.y, noise)
+        forgotten = steps > 1 and (
+            steps >= len(experiment)
+            or steps > self.w_settling + self.settling[1] + self._check_noise("v", self.layout.v)
+        )
         with naming_the_sample():
-            predicted, var = sweep().errors(False, True, True)
-            if steps == 1:
-                return Prediction(predicted, var)
-            reach = self.w_settling + self.settling[1] + self._check_noise("v", self.layout.v)
-            if steps >= len(experiment) or steps > reach:
-                return Prediction(np.zeros_like(columns), var)
-            return Prediction(sweep().ahead(steps), var)
+            predicted, var = sweep.errors(False, True, 1 if forgotten else steps)
+        return Prediction(np.zeros_like(predicted) if forgotten else predicted, var)
 
     def one_step(self, experiment: Experiment) -> tuple[Array, Array]:
         with naming_the_sample():
