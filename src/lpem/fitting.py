@@ -13,7 +13,7 @@ import numpy as np
 from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
-from lpem.estimators import auto, collapse, one_step, pem, roles, saem
+from lpem.estimators import arx, auto, collapse, one_step, pem, roles, saem
 from lpem.estimators.estimate import Estimate, Options, shortened
 from lpem.estimators.solver import MAX_ITER, SOLVERS
 from lpem.estimators.weights import ModelWeight
@@ -183,6 +183,11 @@ def prepared(
 
 def finished(estimate: Estimate) -> Estimate:
     """Run the method on a `prepared` problem, and put the outcome in its standard form."""
+    plain = replace(estimate.options, workers=_IDLE.workers, progress=_IDLE.progress)
+    return replace(arx.by_regression(estimate) or _searched(estimate), options=plain)
+
+
+def _searched(estimate: Estimate) -> Estimate:
     data, initial, options = estimate.data, estimate.initial, estimate.options
     model, shifted, restore = estimate.model, data, None
     if sum(e.y.size for e in data) > _HUGE:  # too large to centre in a copy, or to search from afar
@@ -206,8 +211,7 @@ def finished(estimate: Estimate) -> Estimate:
     if starts is None:
         main = estimate.main
         starts = estimate.objective(main.criterion, main.weight).best_starts(estimate.theta)
-    plain = replace(options, workers=_IDLE.workers, progress=_IDLE.progress)
-    return replace(estimate, starts=starts, pinned=tuple(pinned), options=plain)
+    return replace(estimate, starts=starts, pinned=tuple(pinned))
 
 
 _IDLE = Options()

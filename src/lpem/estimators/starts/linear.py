@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,7 +125,11 @@ class _Record:
         for delayed, x, nk in zip(self.u.T, u.T, orders.nk, strict=True):
             delayed[:nk], delayed[nk:] = x[0], x[: max(len(x) - nk, 0)]
         self.observed = ~np.isnan(self.measured)
-        self.gaps = not self.observed.all()
+        #: Whether outputs are missing later than the delay, before which no regression looks.
+        self.gaps = not all(
+            self.observed[end - length + max(orders.nk, default=0) : end].all()
+            for length, end in zip(self.lengths, accumulate(self.lengths), strict=True)
+        )
         self.y = self._bridged(self.measured)
         self.u_mean, self.y_mean = self.u.sum(axis=0) / len(u), float(self.y.sum()) / len(u)
 
@@ -259,7 +264,7 @@ class _Record:
             if len(b):
                 residual -= approx.filtered(b, f, x)
         if kind == "bj" and not self.gaps:
-            long = self.long_arx(residual)
+            long = self.long_arx(self._bridged(residual))
             (c, d), *_ = self._noises(long)[0]
             return guess._replace(c=c, d=d, var=long.variance)
         residual -= np.nanmean(residual)
@@ -279,7 +284,7 @@ class _Record:
         return pairs, fits.misfit[0]
 
     def _bridged(self, y: Array) -> Array:
-        if not self.gaps:
+        if self.observed.all():
             return y
         time = np.arange(len(y))
         return np.interp(time, time[self.observed], y[self.observed])
