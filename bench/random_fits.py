@@ -119,7 +119,10 @@ def random_case(seed):
     if rng.random() < 0.2:
         du, dy = 50.0 * (initial != "zero"), 1000.0
     words += [f"{len(us)} experiments", f"gaps {gaps}", f"u {ku:.0e} (+{du}), y {ky:.0e} (+{dy})"]
-    us, (ys, means) = [ku * (x + du) for x in us], ([ky * (x + dy) for x in xs] for xs in (ys, means))
+    us, (ys, means) = (
+        [ku * (x + du) for x in us],
+        ([ky * (x + dy) for x in xs] for xs in (ys, means)),
+    )
     words = ", ".join(filter(None, words))
     return Case(words, model, us, ys, method, initial, truth, None if ill else means)
 

@@ -6,8 +6,7 @@ OE-WQPEM then searches the directions in which the mean is informative. If the t
 direction gets the mixture of least variance. If not, the noise model is wrong and the mean decides.
 
 Where a pass of OL-WQPEM is dear, it first runs on a part of the data. If that part already shows
-the noise model to be wrong, more data would only make a biased estimate more precise, so OE-WQPEM
-on all the data follows at once.
+the noise model to be wrong, OL-WQPEM on all the data searches only what the mean will not replace.
 """
 
 from __future__ import annotations
@@ -21,7 +20,7 @@ import numpy as np
 from lpem.blocks.nonlinear import Polynomial
 from lpem.errors import Infeasible
 from lpem.estimators import pem, roles
-from lpem.estimators.estimate import ROUGH, Estimate, shortened
+from lpem.estimators.estimate import ROUGH, Estimate
 from lpem.estimators.influence import Gauge, Scores, column_scale, invert
 from lpem.estimators.longrun import block_length, hotelling, long_run
 from lpem.estimators.subspace import selection
@@ -32,7 +31,7 @@ from lpem.models.closed_form.form import FEW_STATES, lifted_states
 from lpem.models.gauge import null_directions
 from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion
-from lpem.signals import Array, Data
+from lpem.signals import Array
 
 TWO_STAGES = "ol-wqpem+oe-wqpem"
 #: The mean is informative where OL-WQPEM's variance is at least this share of the mean's own.
@@ -44,6 +43,7 @@ _ALL = 1 - 1e-6
 _DOUBT = 1.5  # standard errors by which a share leans to the mean
 _SAMPLES_PER_PARAMETER = 10
 _PART = 8000  # the fewest samples in a part
+_LONG = 24_000  # samples from which the second stage is as rough as the first
 
 
 class Split(NamedTuple):
@@ -54,6 +54,8 @@ class Split(NamedTuple):
     steps: Array
     #: (k,): the share of that step which leaves the least variance.
     share: Array
+    #: The other directions, on the same scale.
+    rest: Array
 
 
 def auto(estimate: Estimate) -> Estimate:
@@ -65,10 +67,11 @@ def auto(estimate: Estimate) -> Estimate:
     if first.main.criterion is not Criterion.OL_WQPEM:  # the data are free of noise
         return replace(first, method=first.main.criterion.method)
     if first.data is not data:
+        whole = replace(first, data=data, initial=estimate.initial, starts=None, stages=())
         with suppress(Infeasible):
-            if second := _shortcut(first, data):
+            if second := _shortcut(first, whole):
                 return second
-        first = replace(first, data=data, starts=None, stages=()).refined(Criterion.OL_WQPEM)
+        first = whole.refined(Criterion.OL_WQPEM, rough_start=False)
     if has_two_stages(first) and data.observed >= _SAMPLES_PER_PARAMETER * len(first.theta):
         with suppress(Infeasible):  # the first estimate may lie at the edge of what is feasible
             return _second_stage(first)
@@ -77,8 +80,7 @@ def auto(estimate: Estimate) -> Estimate:
 
 def on_part(estimate: Estimate) -> Estimate:
     """The estimate with only that part of its data on which a dear first stage runs."""
-    samples = max(estimate.data.observed // 8, _PART)
-    return replace(estimate, data=shortened(estimate.data, samples, estimate.initial), starts=None)
+    return estimate.part(max(sum(map(len, estimate.data)) // 8, _PART))
 
 
 def has_two_stages(estimate: Estimate) -> bool:
@@ -116,7 +118,7 @@ def split(
     # The scores of Σ have heavy tails, so most records flatter OL-WQPEM: the mean gets the doubt.
     power = np.maximum((steps * steps).sum(axis=0), 1e-300)
     doubt = np.linalg.norm(steps * (first + share * steps), axis=0) / power
-    return Split(basis, steps, np.clip(share + _DOUBT * doubt, 0.0, 1.0))
+    return Split(basis, steps, np.clip(share + _DOUBT * doubt, 0.0, 1.0), unit @ axes[size:].T)
 
 
 def compared(estimate: Estimate, weight: ModelWeight, least: float = 1.0) -> Split:
@@ -156,7 +158,7 @@ def _first_stage(start: Estimate) -> Estimate:
     if samples >= 4 * _PART and start.options.tolerance is None and _is_dear(start.model):
         part = on_part(start)
         if 2 * part.data.observed < samples:
-            return part.refined(Criterion.OL_WQPEM, tolerance=ROUGH)
+            return part.refined(Criterion.OL_WQPEM, tolerance=pem.START)
     return start.refined(Criterion.OL_WQPEM)
 
 
@@ -170,20 +172,32 @@ def _is_dear(model: Model) -> bool:
     )
 
 
-def _shortcut(part: Estimate, data: Data) -> Estimate | None:
+def _shortcut(part: Estimate, whole: Estimate) -> Estimate | None:
     """The finished estimate, if OL-WQPEM on a part leaves no doubt that Σ is wrong."""
     if not part.main.solution.converged:
         return None
-    basis, steps, share = compared(part, _weight(part), part.data.observed / data.observed)
+    least = part.data.observed / whole.data.observed
+    basis, steps, share, rest = compared(part, _weight(part), least)
     if not (basis.size and hotelling(steps, sum(map(len, part.data)))[2] < LEVEL**2):
         return None
-    first = replace(part, data=data, starts=None, stages=(part.main._replace(partial=True),))
+    # What μ does not contain is searched along its own axes, which keeps its bounds simple.
+    outside = roles.noise_only(part.model)
+    scale = column_scale(rest.T)[:, None]
+    axes, sizes, _ = np.linalg.svd(rest * ~outside[:, None] / scale, full_matrices=False)
+    mixed = axes[:, sizes > 1e-3] * scale * (rest.any(axis=1) & ~outside)[:, None]
+    rest = np.hstack([selection(outside), mixed])
+    first = whole.refined(Criterion.OL_WQPEM, rest, tolerance=pem.START, rough_start=False)
+    if not first.main.solution.converged:
+        return None
+    # `rest` is orthogonal to `basis`, so along it the estimate errs as a search of all θ would.
+    stage = first.main._replace(basis=part.main.basis, partial=True)
+    first = replace(first, stages=(stage,))
     return _combined(first, _weight(first), basis, np.ones_like(share))
 
 
 def _second_stage(first: Estimate) -> Estimate:
     weight = _weight(first)
-    basis, steps, share = compared(first, weight)
+    basis, steps, share, _ = compared(first, weight)
     if not basis.size:
         return first
     if hotelling(steps, sum(map(len, first.data)))[2] < LEVEL:
@@ -199,7 +213,7 @@ def _weight(estimate: Estimate) -> ModelWeight:
 
 def _combined(first: Estimate, weight: ModelWeight, basis: Array, share: Array) -> Estimate | None:
     """Go that `share` of the way to OE-WQPEM along each column; None if it has no minimum."""
-    tolerance = first.options.tolerance or ROUGH ** (1.5 if first.data.observed > _PART else 2)
+    tolerance = first.options.tolerance or (ROUGH if first.data.observed > _LONG else ROUGH**2)
     # What μ does not contain follows afterwards, or its bounds would stop the search.
     searched = basis * ~roles.noise_only(first.model)[:, None]
     second = first.refined(Criterion.OE_WQPEM, searched, weight, tolerance=tolerance)

@@ -10,6 +10,7 @@ import numpy as np
 
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
+from lpem.estimators.excerpts import excerpt
 from lpem.estimators.objective import Objective
 from lpem.estimators.roles import has_process_noise, noise_only, with_theta
 from lpem.estimators.solver import MAX_ITER, TOLERANCE, Solution
@@ -17,6 +18,7 @@ from lpem.estimators.subspace import selection
 from lpem.estimators.weights import MatrixWeight, ModelWeight
 from lpem.models.base import Model
 from lpem.models.chain import Chain
+from lpem.models.ensemble import simulated
 from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion
 from lpem.parallel import Workers
@@ -57,7 +59,7 @@ class Stage(NamedTuple):
     role: str = "main"
     #: For the second stage of "auto": how much of the step along each column of `basis` was kept.
     share: Array | None = None
-    #: For the first stage of "auto": whether it ran on `auto.on_part` of the data.
+    #: For the first stage of "auto": whether it left out what the second replaces.
     partial: bool = False
     #: The parameters that were zero in this run, and got their values in a later one.
     zeroed: tuple[int, ...] = ()
@@ -127,6 +129,13 @@ class Estimate:
             prefilter=None if criterion is Criterion.OL_WQPEM else options.prefilter,
         )  # fmt: skip
 
+    def part(self, samples: int, varied: int | None = None) -> Estimate:
+        """With only an `excerpt` of the data, if the model can start where that does."""
+        data, initial = excerpt(self.data, samples, self.initial, varied)
+        if initial not in self.model.initial_modes:
+            return self
+        return replace(self, data=data, initial=initial, starts=None)
+
     def weight(self) -> ModelWeight:
         """Σ⁻¹ at the current values."""
         return ModelWeight(self.model, self.initial, self.starts)
@@ -139,10 +148,12 @@ class Estimate:
         *,
         role: str | None = "main",
         tolerance: float | None = None,
+        rough_start: bool = True,
     ) -> Estimate:
         """After one more solver run, by default over all that `criterion` contains.
 
         `role` is that of the new `Stage`. With None, the run only improves the start values.
+        From a `rough_start`, a dear search runs on a part of the data first.
         """
         if basis is None:
             mean = criterion <= Criterion.OE_WQPEM
@@ -152,12 +163,14 @@ class Estimate:
         # A linear model's start values come from a part already.
         dear = criterion >= Criterion.OL_QPEM and not isinstance(self.model, LinearModel)
         if dear and objective.samples >= _DEAR and basis.size:
-            theta = self._from_a_part(objective)
+            theta = self._from_a_part(objective) if rough_start else theta
             if has_process_noise(self.model):  # where a pass can take seconds
                 tolerance = tolerance or options.tolerance or ROUGH
         if tolerance is None:
             # Beyond 2000 samples θ is found to a constant precision, up to 0.03 standard errors.
             tolerance = options.tolerance or TOLERANCE * min(max(objective.samples / 2e3, 1), 1e3)
+        if isinstance(self.model, simulated.SimulatedModel) and options.tolerance is None:
+            tolerance = max(tolerance, simulated.TOLERANCE)
         count, name = iter(range(1, 2**62)), criterion.method
 
         def report(value: float) -> None:
@@ -194,13 +207,11 @@ class Estimate:
 
     def _from_a_part(self, objective: Objective) -> Array:
         """A better start for a dear criterion, found on an eighth of the data."""
-        part = shortened(self.data, objective.samples // 8, self.initial)
-        if 2 * part.observed > objective.samples or part.observed < 50 * len(self.theta):
+        part = self.part(sum(map(len, self.data)) // 8)
+        if 2 * part.data.observed > objective.samples or part.data.observed < 50 * len(self.theta):
             return self.theta
         try:
-            rough = replace(self, data=part, starts=None).refined(
-                objective.criterion, objective.basis, role=None, tolerance=0.1
-            )
+            rough = part.refined(objective.criterion, objective.basis, role=None, tolerance=1.0)
             judge = self.objective(objective.criterion)
             # A part may say little about some parameters, or the start may be good already.
             if judge.value(rough.theta) < judge.value(self.theta):

@@ -21,6 +21,9 @@ from lpem.models.chain import Chain
 from lpem.models.point import Criterion
 from lpem.signals import Array
 
+#: The tolerance of a fit of the mean that only starts another search, whose minimum lies several
+#: noise variances away. A finer one would follow flat valleys to their ends.
+START = 1.0
 _EXACT = 1e-8  # residuals below this share of the spread of y are rounding errors
 
 
@@ -34,7 +37,7 @@ def oe_wqpem(estimate: Estimate) -> Estimate:
     """Minimise (y − μ)ᵀ W (y − μ), with the user's W or with Σ⁻¹ at the OE-QPEM estimate."""
     weight = estimate.options.weight
     if weight is not None:
-        estimate = fit_mean(estimate, role=None, tolerance=ROUGH)
+        estimate = fit_mean(estimate, role=None, tolerance=START)
         estimate = estimate.refined(Criterion.OE_WQPEM, _mean_basis(estimate), weight)
         return _fit_noise_after_mean(estimate)
     estimate = fit_mean(estimate, role="first", tolerance=ROUGH / 10)
@@ -58,12 +61,17 @@ def fit_mean(
     estimate: Estimate, role: str | None = "main", tolerance: float | None = None
 ) -> Estimate:
     """The best OE-QPEM fit from the candidate starts. Noise parameters may still lack values."""
-    if role is None and estimate.initial == "estimate" and len(estimate.data) > 4:
+    return _mean_from(_candidates(estimate), role, tolerance)
+
+
+def _mean_from(candidates: list[Estimate], role: str | None, tolerance: float | None) -> Estimate:
+    data, initial = candidates[0].data, candidates[0].initial
+    if role is None and initial == "estimate" and len(data) > 4:
         # With coloured errors, a pole near 1 gains a few noise variances from each unknown start.
         # A fit that is only a start must not follow that slope.
-        tolerance = 2.0 * len(estimate.data)
+        tolerance = 2.0 * len(data)
     return _best(
-        _candidates(estimate),
+        candidates,
         lambda start: start.refined(
             Criterion.OE_QPEM, _mean_basis(start), role=role, tolerance=tolerance
         ),
@@ -95,7 +103,7 @@ def start_of(
     if criterion <= Criterion.OE_WQPEM:
         return start, _mean_basis(start), weight
     if np.isnan(estimate.theta).any():
-        start = _with_noise_start(fit_mean(start, role=None, tolerance=ROUGH), renew=True)
+        start = _with_noise_start(fit_mean(start, role=None, tolerance=START), renew=True)
     held = scalings(start)[1] if criterion is Criterion.OL_QPEM else False
     return start, selection(~(np.zeros(len(start.theta), dtype=bool) | held)), None
 
@@ -124,8 +132,11 @@ def _best(candidates: list[Estimate], finish: Callable[[Estimate], Estimate]) ->
 
 
 def _beats(one: Estimate, other: Estimate) -> bool:
+    """Whether `one` is lower by more than a tie. A tie goes to `other`, unless only `one` ended."""
     likelihood = any(s.role == "main" and s.criterion is Criterion.OL_WQPEM for s in one.stages)
-    return one.cost < other.cost - 0.1 * (1 if likelihood else other.cost) / one.data.observed
+    tie = 0.1 * (1 if likelihood else other.cost) / one.data.observed
+    ended = bool(one.stages) and one.solution.converged and not other.solution.converged
+    return one.cost < other.cost + (tie if ended else -tie)
 
 
 def _mean_basis(estimate: Estimate) -> Array:
@@ -217,10 +228,10 @@ def fit_innovations(estimate: Estimate, finish: Callable[[Estimate], Estimate]) 
     linear = isinstance(estimate.model, Chain) and not (
         estimate.model.links.f or estimate.model.links.f0
     )
-    direct: Estimate | None = None
+    candidates, direct = _candidates(estimate), None
     if given or linear:  # a fit of the mean alone would spoil these starts, as under feedback
         try:
-            direct = _best(_candidates(estimate), lambda start: finish(_completed(start)))
+            direct = _best(candidates, lambda start: finish(_completed(start)))
         except Infeasible:
             pass
         else:
@@ -228,7 +239,7 @@ def fit_innovations(estimate: Estimate, finish: Callable[[Estimate], Estimate]) 
             if direct.solution.converged and least > (1e3 * _EXACT * _spread(estimate)) ** 2:
                 return direct
     try:
-        mean = fit_mean(estimate, role=None, tolerance=ROUGH)
+        mean = _mean_from(candidates, None, START)
         if exact := _noise_free(mean):
             return exact
         other = finish(_with_noise_start(mean, renew=True))
@@ -245,10 +256,13 @@ def _completed(estimate: Estimate) -> Estimate:
 
 def _ol_qpem(estimate: Estimate) -> Estimate:
     _, held = scalings(estimate)
-    estimate = estimate.refined(Criterion.OL_QPEM, selection(~held))
-    if not held.any():
-        return estimate
-    return estimate.refined(Criterion.OL_WQPEM, scalings(estimate)[0], role="noise")
+    found = estimate.refined(Criterion.OL_QPEM, selection(~held))
+    rays, idle = scalings(found)
+    if idle.sum() > held.sum() or (idle.any() and not found.solution.converged):
+        # A noise has vanished on the way, and e no longer depends on the size of the other.
+        found = replace(found, stages=estimate.stages).refined(Criterion.OL_QPEM, selection(~idle))
+        rays, idle = scalings(found)
+    return found.refined(Criterion.OL_WQPEM, rays, role="noise") if idle.any() else found
 
 
 def scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:

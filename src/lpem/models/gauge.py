@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Polynomial, Sigmoid
 from lpem.blocks.param import Coefficient, Param
 from lpem.blocks.tf import TF
+from lpem.errors import Infeasible
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.models.moves import Move, moved, moved_values, static_gain, with_wanted
@@ -395,13 +397,18 @@ def _direction(model: Chain, freedom: _Freedom, initial: str) -> Array:
 
 
 def _gradient(model: Chain, freedom: _Freedom) -> Array:
-    """Central differences of the pin, one-sided at a bound."""
+    """Central differences of the pin, one-sided at a bound or at the edge of stability."""
     p = model.parameters
-    gradient = np.zeros(len(p))
+    gradient, here = np.zeros(len(p)), freedom.excess(model)
     for name in {c.name for c in freedom.terms if isinstance(c, Param)}:
         i = p.index[name]
         step = 1e-7 * (abs(p.values[i]) or 1)
-        low, high = max(p.values[i] - step, p.lower[i]), min(p.values[i] + step, p.upper[i])
-        below, above = (freedom.excess(model.valued({name: float(x)})) for x in (low, high))
-        gradient[i] = (above - below) / (high - low)
+        ends = [(p.values[i], here)] * 2
+        for k, x in enumerate(
+            np.clip(p.values[i] + np.array([-step, step]), p.lower[i], p.upper[i])
+        ):
+            with suppress(Infeasible):
+                ends[k] = x, freedom.excess(model.valued({name: float(x)}))
+        (low, below), (high, above) = ends
+        gradient[i] = (above - below) / (high - low or 1.0)
     return gradient

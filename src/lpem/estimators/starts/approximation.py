@@ -13,17 +13,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, linalg
 from scipy.linalg.lapack import dposv
 
+from lpem._core.filtering import filtered
 from lpem._core.poles import settling_time
 from lpem.signals import Array, Data, Experiment
 
 _ROWS_AT_ONCE = 4096
-
-
-def filtered(num: Any, den: Any, x: Array) -> Array:
-    """num/den applied along the first axis of `x`, from rest."""
-    from scipy.signal import lfilter
-
-    return lfilter(num, den, x, axis=0)
 
 
 def joined(data: Data, initial: str, lead: int) -> Experiment:
@@ -38,10 +32,15 @@ def joined(data: Data, initial: str, lead: int) -> Experiment:
         else:  # the past is unknown, so the outputs that depend on it most are skipped
             past = np.tile(u[: max(lead, 1)].mean(axis=0), (lead, 1))
             y = y.copy()
-            y[: min(lead // 2, len(y) // 8)] = np.nan
+            y[: skipped(len(y), lead)] = np.nan
         us += [past, u]
         ys += [np.full((lead, data.ny), np.nan), y]
     return Experiment(np.concatenate(us), np.concatenate(ys))
+
+
+def skipped(samples: int, lead: int) -> int:
+    """How many outputs `joined` skips at the start of an experiment whose past is unknown."""
+    return min(lead // 2, samples // 8)
 
 
 def lagged(x: Array, count: int, delay: int = 0) -> Array:
@@ -107,9 +106,9 @@ def _normal_equations(u: Array, y: Array, seen: Any, taps: int) -> tuple[Array, 
     gram = correlation[:, :nu, lags].transpose(0, 2, 1, 3).reshape(nu * taps, nu * taps)
     # That Toeplitz matrix sums over all time, so take out the rows that are not observed.
     rows = lagged(np.vstack([u, np.zeros((taps, nu))]), taps)
-    skipped = np.flatnonzero(np.concatenate([~seen, np.ones(taps, bool)]))
-    for first in range(0, len(skipped), _ROWS_AT_ONCE):
-        part = rows[skipped[first : first + _ROWS_AT_ONCE]].reshape(-1, nu * taps)
+    unseen = np.flatnonzero(np.concatenate([~seen, np.ones(taps, bool)]))
+    for first in range(0, len(unseen), _ROWS_AT_ONCE):
+        part = rows[unseen[first : first + _ROWS_AT_ONCE]].reshape(-1, nu * taps)
         gram -= part.T @ part
     sums = correlation[:, nu + 1, :taps].ravel()
     return gram - np.outer(sums, sums / seen.sum()), correlation[:, nu, :taps].ravel()

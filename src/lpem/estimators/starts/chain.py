@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from lpem._core.poles import settling_time
 from lpem.blocks.nonlinear import Spline
 from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
+from lpem.estimators.excerpts import excerpt
 from lpem.estimators.starts.noise import with_plain_process_noise
+from lpem.estimators.starts.race import TIE, Entrant, Race
 from lpem.estimators.starts.shapes import Filter, is_stable, is_unknown
 from lpem.estimators.starts.sketches import FIELD, Sketch
 from lpem.estimators.starts.surrogate import Surrogate
-from lpem.estimators.starts.tournament import Entrant, excerpt, tournament
 from lpem.estimators.starts.transfer import assigned, transferred
 from lpem.models import gauge
 from lpem.models.chain import Chain
@@ -21,11 +24,8 @@ from lpem.signals import Data
 
 _SEARCH_SAMPLES = 8192
 _FINAL_SAMPLES = 2**17
-#: (iterations, entrants kept) of each round.
-_ROUNDS = ((4, 6), (6, 4), (15, 3))
-_FINAL_ROUNDS = ((5, 2), (15, 2))
+_FINALISTS = 3
 _RESPLITS = 3
-_CONSENSUS = 5  # different starts that end at the best cost, after which fewer challengers run
 
 
 def chain_candidates(model: Chain, data: Data, initial: str) -> list[Chain]:
@@ -46,44 +46,47 @@ def chain_candidates(model: Chain, data: Data, initial: str) -> list[Chain]:
 
 
 def _searched(model: Chain, data: Data, initial: str) -> Chain:
-    surrogate = Surrogate(model, *excerpt(data, initial, _SEARCH_SAMPLES))
+    surrogate = Surrogate(model, *excerpt(data, _SEARCH_SAMPLES, initial))
     longer = data.observed > 2 * surrogate.data.observed
     if longer and model.links.G1 and surrogate.sketcher.linear_share < 0.8:  # noisy, maybe
-        surrogate = Surrogate(model, *excerpt(data, initial, 4 * _SEARCH_SAMPLES))
-    survivors = _survivors(surrogate)
-    close = [one for one in survivors if one.cost <= 1.05 * survivors[0].cost + 30 * one.unit]
-    part, mode = excerpt(data, initial, _FINAL_SAMPLES)
-    chains = surrogate.distinct([one.model for one in close])
-    chains = [*surrogate.without_hidden_modes(chains[0]), *chains]
+        surrogate = Surrogate(model, *excerpt(data, 4 * _SEARCH_SAMPLES, initial))
+    field = _field(surrogate)
+    close = [one.model for one in field if one.cost <= 1.03 * field[0].cost + 5 * one.unit]
+    chains = surrogate.distinct(close)[:_FINALISTS]
+    chains += surrogate.without_hidden_modes(chains[0])
+    part, mode = excerpt(data, _FINAL_SAMPLES, initial)
     finalists = [_finished(transferred(surrogate, chain, data), part, mode) for chain in chains]
     if len(finalists) == 1:
         return finalists[0]
-    return tournament((Entrant(one, part, mode) for one in finalists), _FINAL_ROUNDS)[0].model
+    final = Race()
+    final.run(Entrant(one, part, mode, surrogate.weight) for one in finalists)
+    return final.field[0].model
 
 
-def _survivors(surrogate: Surrogate) -> list[Entrant]:
-    """The best fits of the surrogate that a tournament among the sketches finds."""
+def _field(surrogate: Surrogate) -> list[Entrant]:
+    """Fits of the surrogate from as many sketches as it takes for a few to agree, best first."""
+    sketcher, links, race = surrogate.sketcher, surrogate.model.links, Race()
 
-    def entered(sketches: list[Sketch]) -> list[Entrant]:
-        chains = map(surrogate.completed, sketches)
-        return [
-            Entrant(chain, surrogate.data, surrogate.initial, surrogate.weight) for chain in chains
-        ]
+    def entered(sketches: list[Sketch]) -> Iterator[Entrant]:
+        for sketch in sketches:
+            yield Entrant(surrogate.completed(sketch), *surrogate.track, surrogate.weight)
 
-    sketcher = surrogate.sketcher
-    entrants = entered(sketcher.sketches()[:FIELD])
-    field = tournament(entrants, _ROUNDS)
-    agreeing = sum(one.cost <= field[0].cost + 10 * field[0].unit for one in entrants)
+    # Two blocks of a kind can stand in for each other, and a faint linear part guides badly.
+    twins = bool(links.G1 and (links.G2 or surrogate.bent_input))
+    consensus = 2 + twins + 2 * (sketcher.linear_share < 0.5)
+    race.run(entered(sketcher.sketches()[:FIELD]), consensus)
     # The nonlinearity sharpens the winner's poles and zeros, so sharing them out anew can pay.
     for _ in range(_RESPLITS if sketcher.single_path else 0):
-        winner, links = field[0], field[0].model.links
-        sketches = sketcher.resplit(Filter.of(links.G1[0][0]), Filter.of(links.G2[0][0]))
-        count = FIELD // 2 if agreeing < _CONSENSUS else FIELD // 4
-        challengers = tournament(entered(sketches[:count]), [(4, count - 1)])
-        field = tournament(field + challengers, _ROUNDS[1:])
-        if field[0].cost > winner.cost - 3 * winner.unit:
+        winner = race.field[0]
+        G1, G2 = (Filter.of(G[0][0]) for G in (winner.model.links.G1, winner.model.links.G2))
+        race.run(entered(sketcher.resplit(G1, G2)[: FIELD // 2]), consensus + 1)
+        if race.field[0].cost > winner.cost - TIE * winner.unit:
             break
-    return field
+    if not surrogate.remembers_its_start(race.field[0].model):
+        return race.field
+    exact, best = Race(), surrogate.distinct([one.model for one in race.field])[:_FINALISTS]
+    exact.run(Entrant(one, surrogate.data, surrogate.initial, surrogate.weight) for one in best)
+    return exact.field
 
 
 def _finished(model: Chain, data: Data, initial: str) -> Chain:

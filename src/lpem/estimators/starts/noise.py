@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from lpem.blocks.block import Block
 from lpem.blocks.nonlinear import Sigmoid
 from lpem.blocks.param import Param
+from lpem.estimators.excerpts import excerpt
 from lpem.estimators.objective import Objective
 from lpem.estimators.starts.approximation import stabilised
 from lpem.estimators.starts.shapes import Filter, is_unknown
 from lpem.estimators.starts.spectrum import Spectrum
-from lpem.estimators.starts.tournament import excerpt
 from lpem.estimators.starts.transfer import assigned
 from lpem.models.chain import Chain
 from lpem.models.gauge import inner_signal
@@ -61,7 +61,7 @@ def chain_noise_start(
             return held
         forgotten = model.valued(dict.fromkeys(np.compress(of_w, p.names).tolist()))
         return _likelier(
-            held, _filled(forgotten, spectrum), *excerpt(data, initial, _TRIAL_SAMPLES)
+            held, _filled(forgotten, spectrum), *excerpt(data, _TRIAL_SAMPLES, initial)
         )
 
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lpem._core.filtering import filtered
 from lpem.blocks.param import Coefficient, Param, Parameters
 from lpem.blocks.tf import TF
-from lpem.estimators.starts.approximation import filtered, lagged, regress
+from lpem.estimators.starts.approximation import lagged, regress
 from lpem.signals import Array
 
 
@@ -37,9 +38,9 @@ def is_unknown(term: Coefficient) -> bool:
     return isinstance(term, Param) and term.value is None
 
 
-def is_stable(den: Array) -> bool:
+def is_stable(den: Array, margin: float = 0.0) -> bool:
     """Whether all roots lie inside the unit circle."""
-    return bool(np.all(np.abs(np.roots(den)) < 1))
+    return bool(np.all(np.abs(np.roots(den)) < 1 - margin))
 
 
 def nearest(terms: tuple[Coefficient, ...], wanted: Array) -> dict[str, float]:
@@ -70,9 +71,9 @@ class Shape:
         self._plain = len(Parameters(filter(_is_plain, G.den_terms))) == G.na
 
     @property
-    def settled(self) -> bool:
-        """Whether nothing but the gain is left to find."""
-        return self.span.shape[1] <= 1 and not any(map(is_unknown, self.G.den_terms))
+    def integrates(self) -> bool:
+        """Whether the user has put a pole on the unit circle, or beyond it."""
+        return not self._plain and not is_stable(self.denominator(np.eye(1, self.na + 1)[0]), 1e-9)
 
     def denominator(self, den: Array) -> Array:
         """The closest denominator to `den` that the user's filter allows, stable if possible."""

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from lpem._core.filtering import filtered
 from lpem.estimators.starts import splits
 from lpem.estimators.starts.approximation import (
     arma,
-    filtered,
     hankel_denominators,
     impulse_response,
     iterated_denominator,

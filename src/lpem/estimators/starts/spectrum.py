@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from scipy import fft
 from scipy.optimize import leastsq
 
+from lpem._core.filtering import filtered
 from lpem.blocks.noise import Noise
-from lpem.estimators.starts.approximation import filtered
 from lpem.estimators.starts.shapes import Filter
 from lpem.models.chain import Chain
 from lpem.signals import Array

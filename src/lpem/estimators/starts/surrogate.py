@@ -14,7 +14,7 @@ from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Nonlinearity, Polynomial, Spline
 from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
-from lpem.estimators.starts.approximation import joined, regress
+from lpem.estimators.starts.approximation import joined, regress, skipped
 from lpem.estimators.starts.curves import spread_knots
 from lpem.estimators.starts.shapes import Filter, Shape, fitted_row, is_unknown, through
 from lpem.estimators.starts.sketches import Sketch, Sketcher, alike, features, strongest_mix
@@ -45,9 +45,31 @@ class Surrogate:
         delay = sum(
             max((G.delay for row in rows for G in row), default=0) for rows in (self.G1, self.G2)
         )
-        self.record = joined(self.data, initial, min(_LEAD, max(map(len, data))) + delay)
+        self.lead = min(_LEAD, max(map(len, data))) + delay
+        self.record = joined(self.data, initial, self.lead)
         self.seen = ~np.isnan(self.record.y).all(axis=1)
         self.sketcher = Sketcher(self.record, self.G1, self.G2, self.bent_input)
+
+    @cached_property
+    def track(self) -> tuple[Data, str]:
+        """The data on which sketches race, and how they start.
+
+        A search for unknown start states costs more than the rest of a short run. `record` skips
+        the outputs that they reach instead, unless a filter never forgets.
+        """
+        shapes = [shape for row in (*self.G1, *self.G2) for shape in row]
+        if self.initial != "estimate" or any(shape.integrates for shape in shapes):
+            return self.data, self.initial
+        return Data((self.record,)), "periodic"
+
+    def remembers_its_start(self, chain: Chain) -> bool:
+        """Whether an unknown start reaches outputs that `track` has kept."""
+        if self.track[0] is self.data:
+            return False
+        filters = [G for row in (*chain.links.G1, *chain.links.G2) for G in row]
+        slowest = max(np.abs(G.poles).max(initial=0.0) for G in filters)
+        typical = int(np.median([len(e) for e in self.data]))
+        return bool(slowest ** skipped(typical, self.lead) > 0.1)
 
     def shifted(self, data: Data) -> Data:
         """`data` with the surrogate's input."""
