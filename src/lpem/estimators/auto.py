@@ -54,8 +54,6 @@ class Split(NamedTuple):
     steps: Array
     #: (k,): the share of that step which leaves the least variance.
     share: Array
-    #: The other directions, on the same scale.
-    rest: Array
 
 
 def auto(estimate: Estimate) -> Estimate:
@@ -96,37 +94,49 @@ def split(
 
     `size` fixes the number of directions, and `least` scales what counts as informative.
     """
-    parameters, theta = estimate.model.parameters, estimate.theta
-    samples = sum(map(len, estimate.data))
-    inside = selection((theta > parameters.lower) & (theta < parameters.upper))
-    gauge = Gauge(*null_directions(estimate.model, estimate.data, estimate.initial))
-    free = gauge.project(inside, column_scale(both.R))
-    free = free @ invert(both.R @ free)[0]  # of unit information
-    shares = np.linalg.svd(mean.R @ free, compute_uv=False) ** 2
-    if size is None and ((shares > _ALL) | (shares < 1 - _ALL)).all():
-        size = 0
-    errors = -both.terms @ free
-    # The generalised eigenproblem between the mean's information and the sandwich covariance.
-    root = invert(errors)[0]
-    unit = free @ (errors.T @ errors @ root)
-    _, values, axes = np.linalg.svd(mean.R @ unit, full_matrices=False)
-    size = int(np.sum(values**2 > least * INFORMATIVE)) if size is None else size
-    basis, first = unit @ axes[:size].T, errors @ root @ axes[:size].T
+    basis, values, first = _directions(estimate, both, mean)
+    if size is None:
+        shares = np.linalg.svd(mean.R @ basis @ invert(both.R @ basis)[0], compute_uv=False) ** 2
+        mixed = ((shares <= _ALL) & (shares >= 1 - _ALL)).any()
+        size = int(np.sum(values**2 > least * INFORMATIVE)) if mixed else 0
+    basis, first, samples = basis[:, :size], first[:, :size], sum(map(len, estimate.data))
     steps = -mean.terms @ basis / values[:size] ** 2 - first
     a, d = np.hsplit(long_run(np.hstack([first, steps]), samples), 2)
     share = -(a * d).sum(axis=0) / np.maximum((d * d).sum(axis=0), 1e-300)
     # The scores of Σ have heavy tails, so most records flatter OL-WQPEM: the mean gets the doubt.
     power = np.maximum((steps * steps).sum(axis=0), 1e-300)
     doubt = np.linalg.norm(steps * (first + share * steps), axis=0) / power
-    return Split(basis, steps, np.clip(share + _DOUBT * doubt, 0.0, 1.0), unit @ axes[size:].T)
+    return Split(basis, steps, np.clip(share + _DOUBT * doubt, 0.0, 1.0))
 
 
-def compared(estimate: Estimate, weight: ModelWeight, least: float = 1.0) -> Split:
+def compared(estimate: Estimate, weight: ModelWeight) -> Split:
     """`split` at the estimate's values, from one pass for each of the two criteria."""
+    return split(estimate, *_scores(estimate, weight))
+
+
+def _directions(estimate: Estimate, both: Scores, mean: Scores) -> tuple[Array, Array, Array]:
+    """All directions, each one standard error of OL-WQPEM long, from the one the mean tells best.
+
+    With them come the root of the mean's information along each, and OL-WQPEM's error by block.
+    """
+    parameters, theta = estimate.model.parameters, estimate.theta
+    inside = selection((theta > parameters.lower) & (theta < parameters.upper))
+    gauge = Gauge(*null_directions(estimate.model, estimate.data, estimate.initial))
+    free = gauge.project(inside, column_scale(both.R))
+    free = free @ invert(both.R @ free)[0]  # of unit information
+    errors = -both.terms @ free
+    # The generalised eigenproblem between the mean's information and the sandwich covariance.
+    root = invert(errors)[0]
+    unit = free @ (errors.T @ errors @ root)
+    _, values, axes = np.linalg.svd(mean.R @ unit, full_matrices=False)
+    return unit @ axes.T, values, errors @ root @ axes.T
+
+
+def _scores(estimate: Estimate, weight: ModelWeight) -> tuple[Scores, Scores]:
+    """Those of OL-WQPEM and of OE-WQPEM at the estimate's values."""
     theta, block = estimate.theta, block_length(sum(map(len, estimate.data)))
     both = Scores.of(estimate.objective(Criterion.OL_WQPEM), theta, block)
-    mean = Scores.of(estimate.objective(Criterion.OE_WQPEM, weight), theta, block)
-    return split(estimate, both, mean, least=least)
+    return both, Scores.of(estimate.objective(Criterion.OE_WQPEM, weight), theta, block)
 
 
 def _output_by_output(estimate: Estimate, model: LinearModel) -> Estimate:
@@ -176,12 +186,12 @@ def _shortcut(part: Estimate, whole: Estimate) -> Estimate | None:
     """The finished estimate, if OL-WQPEM on a part leaves no doubt that Σ is wrong."""
     if not part.main.solution.converged:
         return None
-    least = part.data.observed / whole.data.observed
-    basis, steps, share, rest = compared(part, _weight(part), least)
+    scores = _scores(part, _weight(part))
+    basis, steps, share = split(part, *scores, least=part.data.observed / whole.data.observed)
     if not (basis.size and hotelling(steps, sum(map(len, part.data)))[2] < LEVEL**2):
         return None
     # What μ does not contain is searched along its own axes, which keeps its bounds simple.
-    outside = roles.noise_only(part.model)
+    rest, outside = _directions(part, *scores)[0][:, len(share) :], roles.noise_only(part.model)
     scale = column_scale(rest.T)[:, None]
     axes, sizes, _ = np.linalg.svd(rest * ~outside[:, None] / scale, full_matrices=False)
     mixed = axes[:, sizes > 1e-3] * scale * (rest.any(axis=1) & ~outside)[:, None]
@@ -197,7 +207,7 @@ def _shortcut(part: Estimate, whole: Estimate) -> Estimate | None:
 
 def _second_stage(first: Estimate) -> Estimate:
     weight = _weight(first)
-    basis, steps, share, _ = compared(first, weight)
+    basis, steps, share = compared(first, weight)
     if not basis.size:
         return first
     if hotelling(steps, sum(map(len, first.data)))[2] < LEVEL:
