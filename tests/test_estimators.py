@@ -186,8 +186,8 @@ def test_scores_add_up_to_the_gradient_with_start_states_eliminated():
     objective = Objective(square_law(), data, Criterion.OL_WQPEM, "estimate")
     _, scores = objective.scores(np.array([0.6]), 50)
     slope = (objective.value(np.array([0.6001])) - objective.value(np.array([0.5999]))) / 2e-4
-    assert [one.shape for one in scores] == [(6, 1), (6, 1)]
-    assert 2 * sum(one.sum() for one in scores) == pytest.approx(slope, rel=1e-2)
+    assert scores.shape == (12, 1)
+    assert 2 * scores.sum() == pytest.approx(slope, rel=1e-2)
 
 
 @pytest.mark.parametrize("method", [*FOUR, "auto"])

@@ -11,7 +11,7 @@ from lpem.estimators import pem
 from lpem.estimators.roles import with_theta
 from lpem.fitting import prepared
 from lpem.models.base import Model
-from lpem.models.point import Criterion, Rows
+from lpem.models.point import Criterion, Point, Rows
 from lpem.signals import Array, as_real, check_choice
 
 _CRITERIA = {criterion.method: criterion for criterion in Criterion}
@@ -149,30 +149,34 @@ class Problem:
         """The Gauss-Newton approximation of its second derivative; Fisher's for OL-WQPEM."""
         return 2 * self._sums(x, True)[2]
 
-    def _split(self, x: Any) -> tuple[Array, list[Array | None]]:
+    def _split(self, x: Any) -> tuple[Array, Array | None]:
         x, p = as_real(x, "x"), self._basis.shape[1]
         if x.shape != self.start.shape:
             raise ValueError(f"x has shape {x.shape}; it must be {self.start.shape}")
         theta = self._theta.copy()
         theta[self._searched] = x[:p]
-        return theta, [state if len(state) else None for state in x[p:].reshape(self._shape)]
+        return theta, x[p:].reshape(self._shape).copy() if self._shape[1] else None
 
     def _columns(self, index: int) -> np.ndarray:
         p, n = self._basis.shape[1], self._shape[1]
         return np.r_[:p, p + index * n : p + (index + 1) * n]
 
-    def _each(self, what: Any, x: Any, lanes: bool) -> list[Any]:
+    def _at(self, x: Any, lanes: bool) -> tuple[Point, Array | None]:
         theta, starts = self._split(x)
         objective, parameters = self._objective, self._model.parameters
         if ((theta < parameters.lower) | (theta > parameters.upper)).any():
             raise Infeasible("x is outside the bounds")
         with np.errstate(all="ignore"):
             point = objective.model.at(theta, objective.initial, self._basis if lanes else None)
-            pairs = enumerate(zip(objective.data, starts, strict=True))
-            return [what(point, index, *pair) for index, pair in pairs]
+        return point, starts
 
     def _rows(self, x: Any, lanes: bool) -> list[Rows]:
-        return self._each(self._objective.errors.rows, x, lanes)
+        (point, starts), errors = self._at(x, lanes), self._objective.errors
+        with np.errstate(all="ignore"):
+            return [
+                errors.rows(point, i, e, None if starts is None else starts[i])
+                for i, e in enumerate(self._objective.data)
+            ]
 
     def _penalty(self, x: Any) -> tuple[Array, Array]:
         penalty = self._objective.penalty
@@ -188,7 +192,10 @@ class Problem:
         return np.concatenate([*errors, self._penalty(x)[0], [last**0.5 if last > 0 else np.nan]])
 
     def _sums(self, x: Any, lanes: bool) -> tuple[float, Array, Array]:
-        each = self._each(self._objective.errors.sums, x, lanes)
+        point, starts = self._at(x, lanes)
+        experiments, errors = self._objective.data.experiments, self._objective.errors
+        with np.errstate(all="ignore"):
+            each = errors.stack(point, np.arange(len(experiments)), experiments, starts).sums
         (r, J), size = self._penalty(x), len(self.start) * lanes
         gradient, gram = np.zeros(size), np.zeros((size, size))
         if lanes:
@@ -196,9 +203,9 @@ class Problem:
             gradient[:p], gram[:p, :p] = r @ J, J.T @ J
             for index, sums in enumerate(each):
                 columns = self._columns(index)
-                gradient[columns] += sums.gradient
-                gram[np.ix_(columns, columns)] += sums.gram
-        return float(r @ r) + sum(sums.value for sums in each), gradient, gram
+                gradient[columns] += sums[0, 1:]
+                gram[np.ix_(columns, columns)] += sums[1:, 1:]
+        return float(r @ r + each[:, 0, 0].sum()), gradient, gram
 
 
 def _errors(rows: Rows) -> Array:

@@ -1,7 +1,8 @@
+from collections.abc import Sequence
 from typing import Any
 
 from lpem._core.stream import Stream
-from lpem.signals import Array
+from lpem.signals import Array, Experiment
 
 class PivotError(Exception): ...
 
@@ -30,8 +31,15 @@ class Flow:
 class Sweep:
     def __init__(self, flow: Flow | None, columns: Array | None, y: Array, noise: Any) -> None: ...
     def sums(
-        self, criterion: int, block: int, memory: int
-    ) -> tuple[float, Array, Array | None]: ...
+        self,
+        criterion: int,
+        block: int,
+        memory: int,
+        experiments: Sequence[Experiment],
+        starts: Array | None,
+        noise_starts: Array | None,
+        since: Sequence[int] | None,
+    ) -> tuple[Array, Array | None]: ...
     def errors(
         self, sequential: bool, blocks: bool = False, ahead: int = 0
     ) -> tuple[Array, Array]: ...
@@ -48,6 +56,7 @@ def smoothed(
     rest: bool,
     scale: float,
 ) -> Array: ...
+def final_states(flow: Flow, experiments: Sequence[Experiment], starts: Array | None) -> Array: ...
 def noise_variances(description: Any, jets: Array) -> Array: ...
 
 class Running(Stream):

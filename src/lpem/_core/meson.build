@@ -1,6 +1,7 @@
 modules = [
   'cpu',
   'poles',
+  'schur',
   'search',
   'filtering',
   'panels',

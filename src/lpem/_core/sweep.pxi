@@ -47,7 +47,7 @@ cdef inline void scale_jet(
 
 @cython.final
 cdef class Sweep:
-    """The errors of one experiment. Each method uses the sweep up.
+    """The errors of one experiment, or for `sums` of several. Each method uses the sweep up.
 
     The residual is y − μ of `flow`, or else the given `columns`. It is filtered under the Σ of
     `noise` = (flow, form, scales, warm-up, settled, hand-over), if that is given. Σ has derivatives
@@ -61,7 +61,8 @@ cdef class Sweep:
     cdef const double* y  # from the time `origin` up to `samples`
     cdef const double[:, :, ::1] columns
     cdef int ny, lanes, stride, active, chunk, band, groups, var_stride
-    cdef Py_ssize_t origin, samples, clock, warm_up, hand_over
+    cdef Py_ssize_t origin, samples, clock, warm_up, phase
+    cdef Py_ssize_t settling, hand_over  # the time that the gains need, and when they have had it
     cdef double work, done
     cdef Kalman* filters
     cdef Filter inverse  # 1/H, which takes over from the Kalman filter of a linear model
@@ -85,9 +86,9 @@ cdef class Sweep:
         self.y, self.samples, self.ny = &y[0, 0], y.shape[0], y.shape[1]
         self.lanes = columns.shape[2] - 1 if flow is None else flow.lanes
         self.stride = self.active = jet_stride(self.lanes)
-        self.hand_over = -1
+        self.settling = -1
         if noise is not None:
-            self.source, self.form, scales, self.warm_up, settled, self.hand_over = noise
+            self.source, self.form, scales, self.warm_up, settled, self.settling = noise
         self.chunk = (self.source if flow is None else flow).chunk
         if noise is not None:
             self.chunk = min(self.chunk, self.source.chunk)
@@ -116,17 +117,22 @@ cdef class Sweep:
             self.c.e = self.arena.take(self.chunk * self.ny * self.stride)
             self.c.var = self.arena.take(self.chunk * self.ny * self.var_stride)
             self.c.g_stride, self.c.stride = self.var_stride, self.stride
-            for i in range(self.samples - 1 if self.hand_over >= 0 else -1, -1, -1):
-                if y[i, 0] != y[i, 0]:  # the gains settle anew after the last gap
-                    self.hand_over = -1 if 2 * i > self.samples else self.hand_over + i + 1
-                    break
-            if self.hand_over >= 0:
+            if self.settling >= 0:
                 row, order, _ = layout.v
                 self.steady_var = self.source.jets + (row + 2 * order + 2) * self.var_stride
                 self.invert(self.source.jets + row * self.var_stride, order)
         self.residual = self.arena.take((self.chunk + self.band) * self.ny * self.stride)
         self.seen = <char*>self.arena.take((self.chunk + self.band) * self.ny // 8 + 1)
         self.c.residual, self.c.seen = self.residual, self.seen
+        self.plan_hand_over()
+
+    cdef void plan_hand_over(self) noexcept nogil:
+        cdef Py_ssize_t i
+        self.hand_over = self.settling
+        for i in range(self.samples - 1 if self.settling >= 0 else -1, -1, -1):
+            if self.y[i] != self.y[i]:  # the gains settle anew after the last gap
+                self.hand_over = -1 if 2 * i > self.samples else self.settling + i + 1
+                break
 
     cdef int invert(self, const double* shaping, int order) except -1:
         cdef int i, s = self.stride
@@ -260,80 +266,115 @@ cdef class Sweep:
         self.active = self.flow.active = padded(1 + own)
         self.groups = groups
 
-    def sums(self, int criterion, Py_ssize_t block, Py_ssize_t memory):
-        """(value, [r J]ᵀ[r J], scores of each `block` samples or None).
+    def sums(
+        self, int criterion, Py_ssize_t block, Py_ssize_t memory, experiments,
+        const double[:, ::1] starts, const double[:, ::1] noise_starts, since,
+    ):
+        """[r J]ᵀ[r J] of each experiment with its value in the corner, and the scores or None.
 
-        The start state may be forgotten from the sample `memory` on.
+        The experiments take the place of the flows' own. A score sums `block` samples, counted
+        from `since` samples before each one. A start state may be forgotten from `memory` on.
         """
+        cdef Py_ssize_t i, count = len(experiments), s = self.stride, blocks = 0
+        cdef Py_ssize_t warm_up = self.warm_up
+        cdef int groups = self.groups
+        cdef bint apart = self.source is not None and self.source is not self.flow
+        cdef Arena arena = Arena()
+        cdef Record* records = take_records(arena, experiments)
+        cdef Record* one
+        for i in range(count if block else 0):
+            one = records + i
+            one.first_block, one.phase = blocks, 0 if since is None else since[i] % block
+            blocks += (one.phase + one.samples + block - 1) // block
+        cdef double* scores = arena.take(blocks * padded(s))
+        cdef double* gram = arena.take(2 * s * s)
+        result = np.empty((count, 1 + self.lanes, 1 + self.lanes))
+        cdef double[:, :, ::1] out = result
+        cdef Rewind flow = Rewind(self.flow, starts, count)
+        cdef Rewind source = Rewind(self.source, noise_starts, count) if apart else None
+        cdef char* saved = snapshot(self.arena, arena) if count > 1 else NULL
+        with nogil:
+            for i in range(count):
+                one = records + i
+                if i:
+                    self.arena.mirror(saved, True)
+                    self.clock, self.warm_up, self.active, self.groups = 0, warm_up, s, groups
+                    memset(gram, 0, 2 * s * s * sizeof(double))
+                flow.to(records, i)
+                if apart:
+                    source.to(records, i)
+                self.y, self.samples, self.phase = one.y, one.samples, one.phase
+                self.plan_hand_over()
+                self.add_up(criterion, block, memory, gram, scores + one.first_block * s)
+                unpad(gram, 1 + self.lanes, s, self.lanes, &out[i, 0, 0])
+        return result, export(scores, blocks, padded(s), self.lanes)[:, 1:] if block else None
+
+    cdef int add_up(
+        self, int criterion, Py_ssize_t block, Py_ssize_t memory, double* gram, double* scores
+    ) except -1 nogil:
         cdef int s = self.stride, i, j, entries, rows
-        cdef double* gram = self.arena.take(s * s)
-        cdef double* extra = self.arena.take(s * s)  # of the rows that come from log λ
-        cdef Py_ssize_t blocks = (self.samples + block - 1) // block if block else 0
-        cdef double* scores = self.arena.take(blocks * padded(s))
+        cdef double* extra = gram + s * s  # of the rows that come from log λ
         cdef double logs = 0, running = 1, lam, scale = 1, square, total
         cdef double* jet
         cdef double* second = self.c.var
         self.c.sequential = criterion != OL_QPEM
-        with nogil:
-            while self.advance(self.chunk):
-                entries = self.count * self.ny
-                rows, total = 0, 0
-                for i in range(entries if criterion != OE_QPEM else 0):
-                    jet = self.e + i * s
-                    if not self.observed[i]:
-                        memset(jet, 0, s * sizeof(double))
-                        if criterion == OL_WQPEM:
-                            memset(self.var + i * s, 0, s * sizeof(double))
-                        continue
-                    if criterion == OL_QPEM:
-                        continue
-                    if self.var_step or i == 0:
-                        lam = self.var[i * self.var_step]
-                        scale = 1 / sqrt(lam)
-                    square = jet[0] * scale
-                    square *= square
-                    scale_jet(jet, jet, scale, self.active)
-                    if criterion == OE_WQPEM:
-                        continue
-                    if self.var_step == 0 and not block:
-                        total += 1 - square
-                        continue
-                    running *= lam
-                    if not 1e-100 < running < 1e100:
-                        logs, running = logs + log(running), 1
-                    second = self.var if self.var_step else self.c.var
-                    scale_jet(
-                        second + i * s, self.var + i * self.var_step, scale * scale * M_SQRT1_2,
-                        self.active,
-                    )
-                    second[i * s], rows = (1 - square) * M_SQRT1_2, entries
-                if criterion == OL_WQPEM and self.var_step == 0 and not block:
-                    # With λ constant, the chunk's rows for log λ merge into one.
-                    second, rows, logs = self.c.var, 1, logs + entries * log(lam)
-                    scale_jet(second, self.var, sqrt(0.5 * entries) / lam, self.active)
-                    second[0] = total / sqrt(2.0 * entries)
-                add_gram(self.e, entries, s, self.active, gram)
-                add_gram(second, rows, s, self.active, extra)
-                if block and s > 1:
-                    self.add_scores(self.e, entries, block, scores)
-                    self.add_scores(second, rows, block, scores)
-                if self.lanes > self.flow.own_lanes and self.time >= memory:
-                    self.forget_start(gram)
-            total = gram[0] + logs + log(running)
-            for i in range(1 + self.lanes):
-                for j in range(i, 1 + self.lanes):
-                    gram[j * s + i] = gram[i * s + j] = gram[i * s + j] + extra[i * s + j]
-        return (
-            total, export(gram, 1 + self.lanes, s, self.lanes),
-            export(scores, blocks, padded(s), self.lanes)[:, 1:] if block else None,
-        )
+        while self.advance(self.chunk):
+            entries = self.count * self.ny
+            rows, total = 0, 0
+            for i in range(entries if criterion != OE_QPEM else 0):
+                jet = self.e + i * s
+                if not self.observed[i]:
+                    memset(jet, 0, s * sizeof(double))
+                    if criterion == OL_WQPEM:
+                        memset(self.var + i * s, 0, s * sizeof(double))
+                    continue
+                if criterion == OL_QPEM:
+                    continue
+                if self.var_step or i == 0:
+                    lam = self.var[i * self.var_step]
+                    scale = 1 / sqrt(lam)
+                square = jet[0] * scale
+                square *= square
+                scale_jet(jet, jet, scale, self.active)
+                if criterion == OE_WQPEM:
+                    continue
+                if self.var_step == 0 and not block:
+                    total += 1 - square
+                    continue
+                running *= lam
+                if not 1e-100 < running < 1e100:
+                    logs, running = logs + log(running), 1
+                second = self.var if self.var_step else self.c.var
+                scale_jet(
+                    second + i * s, self.var + i * self.var_step, scale * scale * M_SQRT1_2,
+                    self.active,
+                )
+                second[i * s], rows = (1 - square) * M_SQRT1_2, entries
+            if criterion == OL_WQPEM and self.var_step == 0 and not block:
+                # With λ constant, the chunk's rows for log λ merge into one.
+                second, rows, logs = self.c.var, 1, logs + entries * log(lam)
+                scale_jet(second, self.var, sqrt(0.5 * entries) / lam, self.active)
+                second[0] = total / sqrt(2.0 * entries)
+            add_gram(self.e, entries, s, self.active, gram)
+            add_gram(second, rows, s, self.active, extra)
+            if block and s > 1:
+                self.add_scores(self.e, entries, block, scores)
+                self.add_scores(second, rows, block, scores)
+            if self.lanes > self.flow.own_lanes and self.time >= memory:
+                self.forget_start(gram)
+        total = gram[0] + logs + log(running)
+        for i in range(1 + self.lanes):
+            for j in range(i, 1 + self.lanes):
+                gram[j * s + i] = gram[i * s + j] = gram[i * s + j] + extra[i * s + j]
+        gram[0] = total
+        return 0
 
     cdef void add_scores(
         self, const double* rows, int count, Py_ssize_t block, double* scores
     ) noexcept nogil:
         cdef int i, j
-        cdef Py_ssize_t left = (block - self.time % block) * self.ny
-        cdef vec* score = <vec*>(scores + self.time // block * self.stride)
+        cdef Py_ssize_t time = self.time + self.phase, left = (block - time % block) * self.ny
+        cdef vec* score = <vec*>(scores + time // block * self.stride)
         for i in range(count):
             if left == 0:
                 score, left = score + self.stride // WIDTH, block * self.ny

@@ -55,8 +55,7 @@ class Scores(NamedTuple):
     @classmethod
     def of(cls, objective: Objective, theta: Array, block: int) -> Scores:
         """One pass over the data."""
-        R, terms = objective.scores(theta, block)
-        return cls(R, np.vstack(terms))
+        return cls(*objective.scores(theta, block))
 
 
 class Gauge(NamedTuple):

@@ -4,76 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from itertools import chain
-from typing import Any, NamedTuple
+from functools import partial
 
 import numpy as np
 
 from lpem.blocks.tf import TF
-from lpem.errors import Infeasible, NotPositiveDefinite
-from lpem.estimators.compression import Preconditioner, factor
+from lpem.errors import NotPositiveDefinite
+from lpem.estimators import jackknife
+from lpem.estimators.compression import Preconditioner
+from lpem.estimators.descent import Descent
 from lpem.estimators.roles import noise_only, variances, with_theta
 from lpem.estimators.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, Stop, solve
-from lpem.estimators.states import WIDTH, Shares, States, anchored, eliminate, heads, joined, settle
+from lpem.estimators.states import States
 from lpem.estimators.subspace import Subspace, across, selection
+from lpem.estimators.terms import Terms, Total
 from lpem.estimators.weights import Errors, MatrixWeight, ModelWeight
 from lpem.models import gauge
 from lpem.models.base import Model
 from lpem.models.chain import Chain
+from lpem.models.ensemble.simulated import SimulatedModel
 from lpem.models.linear import LinearModel
-from lpem.models.point import Criterion, Point, Sums
-from lpem.parallel import Group, Workers
+from lpem.models.point import Criterion
+from lpem.parallel import Workers
 from lpem.signals import Array, Data
 
 _PATIENCE = 30  # trials between looks at whether the noise filters are invertible
 _WALLS = 100  # trials without a covariance, after which its approximation is renewed
 _ROUNDS = 8  # solver runs, each with the approximations and the states' prior renewed
-_LONG = 10_000  # samples from which a wasted pass costs more than settling the states first
 _IN_TURN = Workers()
-_NOTHING = np.empty(0)
-
-
-class _Pass:
-    """One θ and its lanes: all that travels to a worker besides the start states."""
-
-    def __init__(
-        self, model: Model, theta: Array, initial: str, errors: Errors, lanes: Array | None
-    ) -> None:
-        self.model, self.theta, self.initial = model, theta, initial
-        self.errors, self.lanes = errors, lanes
-        self.point = model.at(theta, initial, lanes)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Pass, (self.model, self.theta, self.initial, self.errors, self.lanes)
-
-    @cached_property
-    def plain(self) -> Point:
-        return self.point if self.lanes is None else self.model.at(self.theta, self.initial)
-
-    def sums(self, first: int, block: int, group: Group) -> list[Sums]:
-        return [self.errors.sums(self.point, i, e, None, block) for i, e in enumerate(group, first)]
-
-    def shares(self, states: States, settled: bool, block: int, group: Group) -> Shares:
-        if settled:
-            states, _ = settle(
-                self.plain, self.errors, heads(self.plain, self.errors, group), states
-            )
-        starts = enumerate(zip(group, states.values, strict=True), states.first)
-        return eliminate(
-            [self.errors.sums(self.point, i, *one, block) for i, one in starts], states
-        )
-
-
-class _Total(NamedTuple):
-    """One evaluation. `at.R`, `scores` and `slope` are over the coordinates of the basis."""
-
-    at: Linearisation
-    pivot: float
-    scores: list[Array]
-    z: Array
-    slope: Array
-    gain: float
 
 
 class Objective:
@@ -112,11 +70,12 @@ class Objective:
         data = data.without_first(model.dead_time(initial))
         self.model, self.data, self.criterion, self.initial = model, data, criterion, initial
         self.errors = Errors(criterion, weight, prefilter)
-        self.basis, self.origin, self.penalty, self.workers = basis, origin, penalty, workers
-        self.samples = data.observed
-        self.likelihood = criterion is Criterion.OL_WQPEM
-        self._groups = workers.split(data.experiments)
-        self._members = [data.experiments[group] for group in self._groups]
+        self.basis, self.origin, self.penalty = basis, origin, penalty
+        self._terms = Terms(data, initial, self.errors, penalty, workers)
+        if jackknife.applies(model, data, initial):
+            self._terms = jackknife.Jackknife(model, data, self.errors, penalty, workers)
+        self.samples, self.likelihood = self._terms.samples, self._terms.likelihood
+        self._last: Total | None = None
         self._warm = np.array(starts) if starts is not None and len(starts[0]) else None
         self._states: States | None = None
         self._ready = False
@@ -124,7 +83,8 @@ class Objective:
     @property
     def starts(self) -> list[Array]:
         """Each experiment's start state at the last θ, or after `minimise` at the solution."""
-        return list(np.empty((len(self.data), 0)) if self._states is None else self._states.values)
+        count, states = len(self.data), self._states
+        return list(np.empty((count, 0)) if states is None else states.values[:count])
 
     def __call__(self, theta: Array) -> Linearisation:
         """The criterion near θ, over the columns of `basis` if there is one and else over θ."""
@@ -138,21 +98,23 @@ class Objective:
         """The criterion at θ, without derivatives."""
         return self._once(theta, np.empty((len(theta), 0))).at.value
 
-    def scores(self, theta: Array, block: int) -> tuple[Array, list[Array]]:
-        """R (p × p), and for each experiment Jᵀr (blocks × p) over runs of `block` samples."""
+    def scores(self, theta: Array, block: int) -> tuple[Array, Array]:
+        """R (p × p), and Jᵀr (blocks × p) over each experiment's runs of `block` samples."""
         contained = self._contained()
         total = self._once(theta, contained, block)
-        return contained @ total.at.R @ contained.T, [one @ contained.T for one in total.scores]
+        return contained @ total.at.R @ contained.T, total.scores @ contained.T
 
     def best_starts(self, theta: Array) -> list[Array]:
         """Each experiment's best start state at θ."""
         with np.errstate(all="ignore"):
-            self._prepare(theta)
+            self._prepare(theta, rough=False)
         return self.starts
 
     def extras(self, theta: Array) -> float:
-        """The part of the value that is not the errors': the penalty and the states' prior."""
-        prior = 0.0 if self._states is None else float(self._states.prior.sum())
+        """The part of the last value that is not the errors': the penalty and the states' prior."""
+        prior = 0.0
+        if self._states is not None and self._last is not None and self._last.shares is not None:
+            prior = self._terms.prior(self._states, self._last.shares)
         if self.penalty is None:
             return prior
         return prior + float(np.sum((self.penalty @ np.nan_to_num(theta)) ** 2))
@@ -173,28 +135,55 @@ class Objective:
             theta = self.origin + basis @ step
         iterations = 0
         with np.errstate(all="ignore"):
+            if isinstance(self.model, SimulatedModel) and not self._ready:
+                self.model, self._ready = self.model.drafted(theta, self.data, self.initial), True
             self._prepare(theta)
             for left in range(_ROUNDS, 0, -1):
                 space = Subspace(self.model.parameters, theta, self._without_gauge(theta, basis))
-                search = _Descent(self, space, left > _ROUNDS // 2)
+                descent = Descent(self.model, self._terms, space, self._states)
+                search = self._watched(descent, left > _ROUNDS // 2)
                 solution = solve(
                     search, space.start, space.lower, space.upper, solver=solver, report=report,
                     max_iter=max_iter, spent=iterations, tolerance=tolerance, samples=self.samples,
                     likelihood=self.likelihood, signal=self._signal(),
                     precision=1e-9 + self.model.roughness / self.samples,
                 )  # fmt: skip
+                self._last = best = descent.best
+                solution = solution._replace(at=solution.at._replace(value=best.at.value))
                 theta, iterations = space.theta(solution.theta), iterations + solution.iterations
-                if self._states is not None:
-                    self._states = self._states._replace(z=search.best.z)
+                if self._states is not None and best.shares is not None:
+                    self._states = self._states.at(best.shares.z)
                 if iterations >= max_iter:
                     break
                 mirrored = self._mirrored(theta) if left > _ROUNDS // 2 else None
                 if mirrored is not None:
                     theta = mirrored
                     self._prepare(theta)
-                elif not self._renewed(theta, solution.at.value):
+                elif not self._renewed(theta, descent.first, solution.at.value):
                     break
         return solution._replace(theta=theta, iterations=iterations)
+
+    def _watched(self, descent: Descent, may_mirror: bool) -> Callable[[Array], Linearisation]:
+        """`descent`, stopped where only a change of the model would let it get on."""
+        calls = walls = 0
+
+        def search(phi: Array) -> Linearisation:
+            nonlocal calls, walls
+            calls, best = calls + 1, descent.phi
+            due = may_mirror and calls % _PATIENCE == 0
+            if due and best is not None and self._mirrored(descent.space.theta(best)) is not None:
+                raise Stop(False, "stopped at a noise filter that is not invertible")
+            try:
+                return descent(phi)
+            except NotPositiveDefinite:
+                walls += 1  # a band that θ has outgrown is a wall of our own making
+                if walls % _WALLS or best is None:
+                    raise
+                if self._frozen(descent.space.theta(best)) is self.model:
+                    raise
+                raise Stop(False, "stopped where Σ needs another approximation") from None
+
+        return search
 
     def _contained(self) -> Array:
         if self.criterion <= Criterion.OE_WQPEM:
@@ -210,27 +199,26 @@ class Objective:
             return model
         return model.frozen(theta, self.data, self.initial)
 
-    def _prepare(self, theta: Array) -> None:
+    def _prepare(self, theta: Array, rough: bool = True) -> None:
         if not self._ready:
             self.model, self._ready = self._frozen(theta), True
         if self.initial == "estimate":
             point = self.model.at(theta, self.initial)
             if point.states:
-                warm = self._warm if self._states is None else self._states.values
-                linear = isinstance(self.model, Chain) and not self.model.links.f
-                self._states = anchored(point, self.errors, self.data.experiments, warm, linear)
+                warm = self._warm if self._states is None else np.array(self.starts)
+                self._states = self._terms.anchored(point, warm, rough)
 
-    def _renewed(self, theta: Array, value: float) -> bool:
+    def _renewed(self, theta: Array, before: float, value: float) -> bool:
         """Suit the approximations and the prior to θ, and say if that calls for another run."""
         model, states = self._frozen(theta), self._states
         changed, self.model = model is not self.model, model
         if states is None:
             return changed
-        unit = 1.0 if self.likelihood else value / self.samples
-        prior = states.prior.sum()
-        if changed or prior > 10 * states.z.size * unit / WIDTH**2:
+        if not self._terms.monotone:  # the jackknife's narrow prior suits only a θ nearby
+            changed |= before - value > 0.2 * self._terms.unit(value) * self.samples
+        if changed or self._terms.strained(states, value):
             self._prepare(theta)
-            if changed or self._states.prior.sum() < prior / 2:  # type: ignore[union-attr]
+            if changed or self._states.prior.sum() < states.prior.sum() / 2:  # type: ignore[union-attr]
                 return True
             self._states = states
         return False
@@ -264,9 +252,9 @@ class Objective:
         null = null[:, null.any(axis=0) & ~null[~searched].any(axis=0)]
         if not null.size or np.count_nonzero(basis) != basis.shape[1]:
             return basis
-        errors = Errors(Criterion.OE_QPEM if self.errors.weight else self.criterion)
+        criterion = Criterion.OE_QPEM if self.errors.weight else self.criterion
         sample = self.data.experiments[0].head(1024)
-        gram = errors.sums(model.at(theta, self.initial, basis), 0, sample).gram
+        gram = model.at(theta, self.initial, basis).sums(sample, criterion).gram
         scale = np.sqrt(gram.diagonal())
         bounded = np.isfinite(model.parameters.lower) | np.isfinite(model.parameters.upper)
         movable = (scale > 0) & (bounded @ basis == 0)
@@ -282,110 +270,15 @@ class Objective:
         spread = float((np.fmax.reduce(sample) - np.fmin.reduce(sample)).min()) / 4
         return spread * math.sqrt(self.samples) if spread > 0 else 0.0
 
-    def _once(self, theta: Array, basis: Array, block: int = 0) -> _Total:
+    def _once(self, theta: Array, basis: Array, block: int = 0) -> Total:
+        terms = self._terms
         with np.errstate(all="ignore"):
-            self._prepare(theta)
-            total = self._total(theta, basis, None, self._states, block=block)
-            if total.pivot < 1e-3:
-                frame = Preconditioner.inverting(total.at.R)
-                total = self._total(theta, basis, frame, self._states, block=block)
+            self._prepare(theta, rough=not terms.monotone)
+            evaluate = partial(terms.total, self.model, theta, basis, block=block)
+            total = evaluate(None, self._states)
+            loose = terms.unsettled(total) > terms.unit(total.at.value)
+            if loose or total.pivot < 1e-3:
+                frame = Preconditioner.inverting(total.at.R) if total.pivot < 1e-3 else None
+                total = evaluate(frame, self._states, settled=loose)
+        self._last = total
         return total
-
-    def _total(
-        self,
-        theta: Array,
-        basis: Array,
-        frame: Preconditioner | None,
-        states: States | None,
-        settled: bool = False,
-        block: int = 0,
-    ) -> _Total:
-        lanes = basis if frame is None else basis @ frame.T
-        job = _Pass(self.model, theta, self.initial, self.errors, lanes if lanes.size else None)
-        groups, z, slope, gain = self._members, _NOTHING, _NOTHING, 0.0
-        if states is None:
-            tasks = [partial(job.sums, group.start, block) for group in self._groups]
-            (value, gradient, gram, first), *rest = chain(*self.workers.over(tasks, groups))
-            for one in rest:
-                value, gradient, gram = value + one.value, gradient + one.gradient, gram + one.gram
-            scores: list[Any] = [first, *(one.scores for one in rest)] if block else []
-        else:
-            parts = self.workers.over(
-                [partial(job.shares, states.part(group), settled, block) for group in self._groups],
-                groups,
-            )
-            values, gradients, grams, scores, z, slope, gains = joined(parts)
-            value, gain = sum(values.tolist()), sum(gains.tolist())
-            gradient, gram = np.add.reduce(gradients), np.add.reduce(grams)
-        if self.penalty is not None:
-            r, J = self.penalty @ np.nan_to_num(theta), self.penalty @ lanes
-            value, gradient, gram = value + float(r @ r), gradient + r @ J, gram + J.T @ J
-        if not math.isfinite(value + np.add.reduce(gram, None)):
-            raise Infeasible("the criterion or its derivatives are not finite")
-        reduced, R, pivot = factor(gradient, gram)
-        if frame is not None:
-            R, scores = R @ frame.U, [one @ frame.U for one in scores]
-            if frame.blurs(R):
-                return self._total(theta, basis, None, states, settled, block)
-            if states is not None:
-                slope[..., 1:] = slope[..., 1:] @ frame.U
-        return _Total(Linearisation(value, reduced, R), pivot, scores, z, slope, gain)
-
-
-class _Descent:
-    """The function that a solver calls. Each evaluation leans on the best one before it."""
-
-    best: _Total
-
-    def __init__(self, objective: Objective, space: Subspace, may_mirror: bool) -> None:
-        self.objective, self.space, self.may_mirror = objective, space, may_mirror
-        self.walls = self.calls = 0
-        self.frame: Preconditioner | None = None
-        self.phi: Array | None = None
-
-    def __call__(self, phi: Array) -> Linearisation:
-        self.calls += 1
-        if self.may_mirror and self.calls % _PATIENCE == 0 and self.phi is not None:
-            best = self.space.theta(self.phi)
-            if self.objective._mirrored(best) is not None:
-                raise Stop(False, "stopped at a noise filter that is not invertible")
-        try:
-            return self._evaluate(phi)
-        except NotPositiveDefinite:
-            # A band that θ has outgrown is a wall of our own making.
-            self.walls += 1
-            if self.walls % _WALLS == 0 and self.phi is not None:
-                suited = self.objective._frozen(self.space.theta(self.phi))
-                if suited is not self.objective.model:
-                    raise Stop(False, "stopped where Σ needs another approximation") from None
-            raise
-
-    def _evaluate(self, phi: Array) -> Linearisation:
-        objective, states = self.objective, self.objective._states
-        evaluate = partial(objective._total, self.space.theta(phi), self.space.basis)
-        first = self.phi is None
-        if states is None or self.phi is None:
-            total = evaluate(self.frame, states)
-        else:
-            slope = self.best.slope
-            z = self.best.z + slope[..., 1:] @ (phi - self.phi)
-            long = objective.samples > _LONG * len(objective.data)
-            if not long:  # the states' own pending step usually makes a search for them needless
-                total = evaluate(self.frame, states._replace(z=z + slope[..., 0]))
-            if long or self._unsettled(total):
-                total = evaluate(self.frame, states._replace(z=z), True)
-        if first or total.at.value < self.best.at.value:
-            if total.pivot < 1e-3:
-                self.frame = Preconditioner.inverting(total.at.R)
-                if first and total.pivot < 1e-6:
-                    total = evaluate(self.frame, states)
-            self.best, self.phi = total, phi
-        return total.at
-
-    def _unsettled(self, total: _Total) -> bool:
-        """Whether better states would change the verdict on a trial, or the next step."""
-        value, z, _ = total.at
-        unit = 1.0 if self.objective.likelihood else value / self.objective.samples
-        if value >= self.best.at.value:
-            return value - 10 * (total.gain + self.best.gain) < self.best.at.value
-        return total.gain > 1e-3 * unit + float(z.dot(z))

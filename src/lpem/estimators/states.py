@@ -5,7 +5,7 @@ it a state would run away under a saturation, or along a direction that the outp
 stiffness is in proportion to the noise variance, so noise-free data are fitted exactly.
 
 Arrays here have one row for each experiment of a group, and no row depends on another, except
-in how soon `anchored`, which sees all experiments, stops.
+through the stiffness that `anchored`, which sees all experiments, finds for them.
 """
 
 from __future__ import annotations
@@ -15,34 +15,41 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg.lapack import dgesv
 
+from lpem._core.schur import complement
 from lpem.errors import Infeasible
-from lpem.estimators.weights import Errors
-from lpem.models.point import Criterion, Point, Sums
+from lpem.estimators.weights import Errors, Index
+from lpem.models.point import Criterion, Point
 from lpem.signals import Array, Experiment
 
-#: The prior's standard deviation, in units of the model's `state_spread`.
+#: The prior's standard deviation, in units of `spread`.
 WIDTH = 10.0
 _MIN_HEAD = 64
 _MAX_STEPS = 40
 
 
 class States(NamedTuple):
-    """The start states of consecutive experiments, from the one numbered `first`."""
+    """The start states of the experiments with these `numbers`."""
 
+    numbers: Index
     centre: Array  # (E, n)
-    spread: Array  # (E, n, k)
+    spread: Array  # (E, n, k), or (1, n, k) for all
     stiffness: Array  # (E,)
     z: Array  # (E, k)
-    first: int = 0
 
-    def part(self, group: slice) -> States:
+    def part(self, which: slice | Index) -> States:
         """The states of some of the experiments."""
-        if group.start == 0 and group.stop == len(self.z):
-            return self
-        centre, spread, stiffness, z = (array[group] for array in self[:4])
-        return States(centre, spread, stiffness, z, self.first + group.start)
+        spread = self.spread if len(self.spread) == 1 else self.spread[which]
+        numbers, centre, _, stiffness, z = self
+        return States(numbers[which], centre[which], spread, stiffness[which], z[which])
+
+    def at(self, z: Array) -> States:
+        """Other states under the same prior."""
+        return States(self.numbers, self.centre, self.spread, self.stiffness, z)
+
+    def near(self, values: Array) -> States:
+        """The states under the same prior that come closest to `values` (E, n)."""
+        return self.at((np.linalg.pinv(self.spread) @ (values - self.centre)[..., None])[..., 0])
 
     @property
     def values(self) -> Array:
@@ -58,57 +65,51 @@ class States(NamedTuple):
 class Shares(NamedTuple):
     """What each experiment adds to the criterion, with its state eliminated."""
 
-    value: Array  # (E,)
-    gradient: Array  # (E, L)
-    gram: Array  # (E, L, L)
-    scores: list[Array]
-    z: Array  # (E, k): where the shares were taken
-    #: (E, k, 1 + L): the best z is `z` + slope (1, δ), for a step δ along the lanes.
+    #: (E, 1 + L, 1 + L), as in a `Stack`. The value is the one expected at the best z.
+    sums: Array
+    #: (E, 1 + L, k): the best z is `z` + (1, δ) slope, for a step δ along the lanes.
     slope: Array
-    gain: Array  # (E,): by how much the value would fall if only z moved
+    gain: Array  # (E,): by how much the value is higher at `z`
+    z: Array  # (E, k): where the shares were taken
+    scores: Array | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence[Shares]) -> Shares:
+        """The shares of consecutive groups as one."""
+        if len(parts) == 1:
+            return parts[0]
+        columns = zip(*parts, strict=True)
+        return cls(*(np.concatenate(column) for column in columns if column[0] is not None))
+
+    def replaced(self, which: Index, others: Shares) -> Shares:
+        """With `others` in the place of some experiments' shares, and without scores."""
+        sums, slope, gain, z = (array.copy() for array in self[:4])
+        sums[which], slope[which], gain[which], z[which] = others[:4]
+        return Shares(sums, slope, gain, z)
 
 
-def joined(parts: Sequence[Shares]) -> Shares:
-    """The shares of consecutive groups as one."""
-    if len(parts) == 1:
-        return parts[0]
-    return Shares._make(
-        [one for part in column for one in part] if name == "scores" else np.concatenate(column)
-        for name, column in zip(Shares._fields, zip(*parts, strict=True), strict=True)
-    )
-
-
-def eliminate(sums: Sequence[Sums], states: States) -> Shares:
-    """The Schur complement of sums whose last lanes are the state's."""
-    value, gradient, gram = map(np.array, list(zip(*sums, strict=True))[:3])
-    L, S = gram.shape[1] - states.centre.shape[1], states.spread
-    St = S.transpose(0, 2, 1)
-    rows = St @ np.concatenate([gradient[:, L:, None], gram[:, L:]], axis=2)
-    cross, H, stiffness = rows[..., : L + 1], rows[..., L + 1 :] @ S, states.stiffness[:, None]
-    pull = stiffness * states.z
-    cross[..., 0] += pull
-    # Rounding in H must not outweigh the prior and make it indefinite.
-    noise = 1e-14 * (np.abs(St) @ np.sqrt(gram.diagonal(0, 1, 2)[:, L:, None]))[..., 0] ** 2
-    k = H.shape[1]
-    H.reshape(len(H), k * k)[:, :: k + 1] += stiffness + noise + 1e-300
-    if not math.isfinite(np.vdot(H, H)) and not np.isfinite(H).all():
-        raise Infeasible("the derivatives by the start state are not finite")
-    slope = -np.array([dgesv(*one)[2] for one in zip(H, cross, strict=True)]) if k else cross
-    change = cross.transpose(0, 2, 1) @ slope
-    scores = [
-        one.scores[:, :L] + one.scores[:, L:] @ S[i] @ slope[i, :, 1:]
-        for i, one in enumerate(sums)
-        if one.scores is not None
-    ]
-    gradient, gram = gradient[:, :L] + change[:, 1:, 0], gram[:, :L, :L] + change[:, 1:, 1:]
-    value += np.add.reduce(pull * states.z, 1)
-    return Shares(value, gradient, gram, scores, states.z, slope, -change[:, 0, 0])
+def eliminated(
+    point: Point, errors: Errors, experiments: Sequence[Experiment], states: States, block: int = 0
+) -> Shares:
+    """One pass over the experiments from these states. With `block`, also their scores."""
+    sums, scores = errors.stack(point, states.numbers, experiments, states.values, block)
+    reduced, slope, gain = complement(sums, states.spread, states.stiffness, states.z)
+    if scores is not None:
+        lanes = reduced.shape[1] - 1
+        phases = 0 if errors.since is None else errors.since[states.numbers] % block
+        blocks = -(-(np.array([len(e) for e in experiments]) + phases) // block)
+        follows = slope[:, 1:] @ states.spread.transpose(0, 2, 1)
+        owner, own = np.repeat(np.arange(len(blocks)), blocks), scores[:, :lanes].copy()
+        for state, column in enumerate(scores[:, lanes:].T):
+            own += follows[owner, :, state] * column[:, None]
+        scores = own
+    return Shares(reduced, slope, gain, states.z, scores)
 
 
 def heads(point: Point, errors: Errors, experiments: Sequence[Experiment]) -> list[Experiment]:
     """The part of each experiment that its start state reaches."""
     length = max(point.memory, _MIN_HEAD)
-    return [e if errors.entangled or len(e) <= length else e.head(length) for e in experiments]
+    return [e if errors.entangled or len(e.u) <= length else e.head(length) for e in experiments]
 
 
 def settle(
@@ -116,55 +117,64 @@ def settle(
     errors: Errors,
     experiments: Sequence[Experiment],
     states: States,
-    adapt: bool = False,
-    linear: bool = False,
+    *,
+    observed: int = 0,
+    tries: int = 1,
+    tolerance: float = 1e-5,
 ) -> tuple[States, Array]:
-    """The best states by damped Gauss-Newton from the given ones, and the criterion there.
+    """The best states by damped Gauss-Newton from the given ones, and the errors' value there.
 
-    `point` has no lanes. With `adapt`, the stiffness follows each experiment's own residuals.
-    Where the errors are `linear` in the state, a step gains just what it promises.
+    `point` has no lanes. Given the number of `observed` values, the stiffness follows their
+    residuals, in the best of the `tries` that repeat the experiments. A state has settled once its
+    step promises less than `tolerance` noise variances.
     """
-    likelihood = errors.criterion is Criterion.OL_WQPEM
-    counts = np.array([max(observed(e), 1) for e in experiments]) if adapt else None
-    n = states.centre.shape[1]
-
-    def measure(which: Sequence[int], starts: Array) -> None:
-        for i in which:
-            try:
-                trial[i] = errors.sums(point, states.first + i, experiments[i], starts[i])
-                if math.isfinite(trial[i].value + trial[i].gram.sum()):
-                    continue
-            except Infeasible:
-                pass
-            trial[i] = Sums(np.inf, np.zeros(n), np.zeros((n, n)), None)
-
-    trial: list[Sums] = [None] * len(experiments)  # type: ignore[list-item]
-    measure(range(len(experiments)), states.values)
-    best, length = list(trial), np.ones(len(experiments))
-    fit = np.array([one.value for one in best])
+    adapt = observed and errors.criterion is not Criterion.OL_WQPEM
+    best, linear = measured(point, errors, experiments, states), point.linear_in_state
+    fit, length = best[:, 0, 0], np.ones(len(experiments))
     for _ in range(_MAX_STEPS):
-        if counts is not None and not likelihood:
-            states = states._replace(stiffness=np.where(fit < np.inf, fit, 1) / counts / WIDTH**2)
-        shares = eliminate(best, states)
-        enough = 1e-5 * WIDTH**2 * states.stiffness + 1e-12 * np.abs(fit)
-        active = np.flatnonzero(shares.gain * length > enough)
+        if adapt:
+            least = np.minimum.reduce(fit.reshape(tries, -1))
+            unit = np.add.reduce(least, where=least < np.inf) / observed
+            states = states._replace(stiffness=np.full(len(fit), unit / WIDTH**2))
+        reduced, slope, gain = complement(best, states.spread, states.stiffness, states.z)
+        enough = tolerance * WIDTH**2 * states.stiffness + 1e-12 * np.abs(fit)
+        (active,) = (gain * length > enough).nonzero()
         if not len(active):
             break
-        moved = states._replace(z=states.z + length[:, None] * shares.slope[..., 0])
-        if linear:  # a step that leaves most of the residuals leaves the stiffness fit to use
-            if likelihood or (2 * shares.gain < fit).all():
-                return moved, shares.value - shares.gain - moved.prior
-            linear = False
-        measure(active.tolist(), moved.values)
-        prior, z = moved.prior, states.z.copy()
-        for i in active:
-            if trial[i].value + prior[i] < shares.value[i]:
-                best[i], fit[i], z[i] = trial[i], trial[i].value, moved.z[i]
-                length[i] = min(2 * length[i], 1.0)
-            else:
-                length[i] /= 4
-        states = states._replace(z=z)
+        moved = states.at(states.z + length[:, None] * slope[:, 0])
+        # Where the errors are linear in the state, a step gains just what it promises. One that
+        # leaves most of the residuals leaves the stiffness fit to use.
+        if linear and (errors.criterion is Criterion.OL_WQPEM or (2 * gain < fit).all()):
+            return moved, reduced[:, 0, 0] - moved.prior
+        chosen = experiments
+        if len(active) < len(experiments):
+            moved, chosen = moved.part(active), [experiments[i] for i in active.tolist()]
+        trial = measured(point, errors, chosen, moved)
+        better = trial[:, 0, 0] + moved.prior < (reduced[:, 0, 0] + gain)[active]
+        taken, z = active[better], states.z.copy()
+        best[taken], z[taken] = trial[better], moved.z[better]
+        length[active] = np.minimum(length[active] * np.where(better, 2.0, 0.25), 1.0)
+        states, linear = states.at(z), False
     return states, fit
+
+
+def measured(
+    point: Point, errors: Errors, experiments: Sequence[Experiment], states: States
+) -> Array:
+    """The sums by the states alone; an infinite value and no slope where there are none."""
+    try:
+        sums = errors.stack(point, states.numbers, experiments, states.values).sums
+    except Infeasible:
+        if len(experiments) > 1:
+            parts = slice(len(experiments) // 2), slice(len(experiments) // 2, None)
+            halves = [measured(point, errors, experiments[p], states.part(p)) for p in parts]
+            return np.concatenate(halves)
+        sums = np.full((1, 1 + point.states, 1 + point.states), np.nan)
+    if not math.isfinite(np.add.reduce(sums, None)):
+        failed = ~np.isfinite(sums.sum(axis=(1, 2)))
+        sums[failed] = 0.0
+        sums[failed, 0, 0] = np.inf
+    return sums
 
 
 def anchored(
@@ -172,38 +182,45 @@ def anchored(
     errors: Errors,
     experiments: Sequence[Experiment],
     warm: Array | None,
-    linear: bool,
+    spread: Array | None = None,
+    tolerance: float = 1e-5,
+    thorough: bool = True,
 ) -> States:
-    """Settled states under a prior that suits `point`.
+    """Settled states under a prior that suits `point`; by default each has its own `spread`.
 
-    Unless the errors are `linear` in the state, a second search starts from `warm`, or else from
-    the equilibrium for the mean input: the one for u[0] may lie deep in a saturation.
+    The prior's centre is the equilibrium for u[0], which may lie deep in a saturation. So unless
+    the errors are linear in the state, the search starts from `warm`, or else from the equilibrium
+    for the mean input. A `thorough` one tries the centre too.
     """
-    centre = np.array([point.equilibrium(e) for e in experiments])
-    spread = np.array([point.state_spread(e) for e in experiments])
-    parts = heads(point, errors, experiments)
-    stiffness = np.full(len(parts), WIDTH**-2)
-    cold = States(centre, spread, stiffness, np.zeros((len(parts), spread.shape[2])))
-    states, fit = settle(point, errors, parts, cold, adapt=True, linear=linear)
-    if not linear:
+    if spread is None:
+        spread = np.array([point.state_spread(e) for e in experiments])
+    parts, count = heads(point, errors, experiments), len(experiments)
+    y = parts[0].y if count == 1 else np.concatenate([e.y for e in parts])
+    observed = max(y.size - int(np.count_nonzero(np.isnan(y))), 1)
+    cold = States(
+        np.arange(count), point.equilibria(experiments), spread, np.full(count, WIDTH**-2),
+        np.zeros((count, spread.shape[2])),
+    )  # fmt: skip
+    states, tries = cold, 1
+    if not point.linear_in_state:
         if warm is None:
-            levels = (Experiment(e.u.mean(axis=0, keepdims=True), e.y[:1]) for e in parts)
-            warm = np.array([point.equilibrium(level) for level in levels])
-        z = (np.linalg.pinv(spread) @ (warm - centre)[..., None])[..., 0]
-        other, other_fit = settle(point, errors, parts, cold._replace(z=z), adapt=True)
-        wins = other_fit + other.prior < fit + states.prior
-        states = states._replace(z=np.where(wins[:, None], other.z, states.z))
-        fit = np.where(wins, other_fit, fit)
-    if not np.isfinite(fit).all():
-        errors.sums(point, int(np.argmax(fit)), parts[np.argmax(fit)])  # raises the cause
+            levels = [Experiment(np.add.reduce(e.u)[None] / len(e.u), e.y) for e in parts]
+            warm = point.equilibria(levels)
+        states = cold.near(warm)
+        if thorough:
+            tries, z = 2, np.concatenate([cold.z, states.z])
+            states = cold.part(np.arange(2 * count) % count).at(z)
+    states, fit = settle(
+        point, errors, parts * tries, states, observed=observed, tries=tries, tolerance=tolerance
+    )
+    if tries > 1:
+        best = (fit + states.prior).reshape(tries, count).argmin(axis=0) * count + cold.numbers
+        states, fit = states.part(best), fit[best]
+    total = float(np.add.reduce(fit))
+    if not math.isfinite(total):
+        errors.stack(point, cold.numbers, parts)  # raises the cause
         raise Infeasible("the criterion is not finite at the start values")
-    if errors.criterion is not Criterion.OL_WQPEM:
-        stiffness = stiffness * fit.sum() / max(sum(map(observed, parts)), 1)
+    unit = 1.0 if errors.criterion is Criterion.OL_WQPEM else total / observed
     # Where the data insist on a state far outside the prior, the prior gives way.
-    excess = np.maximum((states.z**2).sum(axis=1) / (3 * WIDTH) ** 2, 1.0)
-    return states._replace(stiffness=stiffness / excess)
-
-
-def observed(experiment: Experiment) -> int:
-    """The number of output values that are not missing."""
-    return experiment.y.size - int(np.count_nonzero(np.isnan(experiment.y)))
+    excess = np.maximum(np.add.reduce(states.z**2, 1) / (3 * WIDTH) ** 2, 1.0)
+    return states._replace(stiffness=unit / WIDTH**2 / excess)

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
+from lpem._core.filtering import filtered
 from lpem.blocks.tf import TF
 from lpem.models.base import Model
-from lpem.models.point import Criterion, Point, Rows, Sums, Weight
+from lpem.models.point import Criterion, Point, Rows, Stack, Weight
 from lpem.signals import Array, Data, Experiment, as_real
+
+Index: TypeAlias = NDArray[np.intp]
 
 
 class ModelWeight:
     """W = Σ⁻¹ of `model`, from one start state for each experiment."""
 
-    def __init__(self, model: Model, initial: str, starts: Sequence[Array] | None = None) -> None:
+    def __init__(self, model: Model, initial: str, starts: Any = None) -> None:
         self.model, self.initial, self.starts = model, initial, starts
-        self._point: Point | None = None
 
-    def of(self, index: int) -> Weight:
-        """The weight of one experiment."""
-        if self._point is None:  # kept, since a point remembers its filter gains
-            self._point = self.model.at(self.model.theta(), self.initial)
-        states = self._point.states and self.starts is not None
-        return Weight(self._point, self.starts[index] if states and self.starts else None)
+    @cached_property  # a point remembers its filter gains
+    def applied(self) -> Weight:
+        """The weight of all experiments."""
+        point = self.model.at(self.model.theta(), self.initial)
+        return Weight(
+            point, np.array(self.starts) if point.states and self.starts is not None else None
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModelWeight, (self.model, self.initial, self.starts)
@@ -41,6 +47,21 @@ class MatrixWeight:
         matrices = matrices if listed else [matrices] * len(data)
         self.roots = [_root(W, one) for W, one in zip(matrices, data, strict=True)]
 
+    def of_pieces(self, owners: Sequence[int], rows: Sequence[slice], ny: int) -> MatrixWeight:
+        """The weight of some `rows` of each experiment in `owners`, with the other errors free."""
+
+        def piece(owner: int, kept: slice) -> Array:
+            root = self.roots[owner]
+            inside = np.zeros(len(root), dtype=bool)
+            inside[kept.start * ny : kept.stop * ny] = True
+            if len(root) == ny or inside.all():
+                return root
+            return np.linalg.qr(without_missing(root, ~inside)[:, inside], mode="r")
+
+        other = copy.copy(self)
+        other.roots = list(map(piece, owners, rows))
+        return other
+
     def applied(self, index: int, columns: Array) -> Array:
         """U `columns` (N, ny, C)."""
         root = self.roots[index]
@@ -50,46 +71,62 @@ class MatrixWeight:
 
 
 class Errors:
-    """A criterion together with its weight and prefilter."""
+    """A criterion together with its weight and prefilter, on numbered experiments.
+
+    Those that are the rest of a record give in `since` how long before them it began.
+    """
 
     def __init__(
         self,
         criterion: Criterion,
         weight: ModelWeight | MatrixWeight | None = None,
         prefilter: TF | None = None,
+        since: Index | None = None,
     ) -> None:
-        self.criterion, self.weight, self.prefilter = criterion, weight, prefilter
+        self.criterion, self.weight, self.prefilter, self.since = (
+            criterion,
+            weight,
+            prefilter,
+            since,
+        )
         #: Whether early errors depend on later samples, so that a record's head cannot stand alone.
         self.entangled = isinstance(weight, MatrixWeight)
 
-    def sums(
+    def stack(
         self,
         point: Point,
-        index: int,
-        experiment: Experiment,
-        start: Array | None = None,
+        numbers: Index,
+        experiments: Sequence[Experiment],
+        starts: Array | None = None,
         block: int = 0,
-    ) -> Sums:
+    ) -> Stack:
         """`rows` added up, by the model's fused pass where that applies."""
+        since = None if self.since is None else self.since[numbers].tolist()
         if self.entangled or self.prefilter is not None:
-            return self.rows(point, index, experiment, start).sums(block)
-        weight = self.weight.of(index) if isinstance(self.weight, ModelWeight) else None
-        return point.sums(experiment, self.criterion, start, start is not None, weight, block)
+            each = [
+                self.rows(point, number, e, None if starts is None else starts[i]).sums(
+                    min(block, 1)
+                )
+                for i, (number, e) in enumerate(zip(numbers.tolist(), experiments, strict=True))
+            ]
+            return Stack.of(each, block, since)
+        return point.stack(experiments, self.criterion, starts, self._of(numbers), block, since)
+
+    def _of(self, numbers: int | Index) -> Weight | None:
+        return self.weight.applied.of(numbers) if isinstance(self.weight, ModelWeight) else None
 
     def rows(
         self, point: Point, index: int, experiment: Experiment, start: Array | None = None
     ) -> Rows:
         """The residuals of experiment `index`, with lanes for `start` if there is one."""
-        weight = self.weight.of(index) if isinstance(self.weight, ModelWeight) else None
         criterion = Criterion.OE_QPEM if self.entangled else self.criterion
-        rows = point.rows(experiment, criterion, start, start is not None, weight)
+        rows = point.rows(experiment, criterion, start, start is not None, self._of(index))
         if not self.entangled and self.prefilter is None:
             return rows
         both = np.dstack([rows.r, rows.J])
         if self.prefilter is not None:
-            from scipy.signal import lfilter
-
-            both = lfilter(self.prefilter.num, self.prefilter.den, both, axis=0)
+            columns = both.reshape(len(both), -1)
+            both = filtered(self.prefilter.num, self.prefilter.den, columns).reshape(both.shape)
             both[np.isnan(experiment.y)] = 0.0
         if isinstance(self.weight, MatrixWeight):
             both = self.weight.applied(index, both)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lpem.errors import Infeasible
-from lpem.estimators import auto, roles
+from lpem.estimators import auto, jackknife, roles
 from lpem.estimators.estimate import Estimate, Stage
 from lpem.estimators.influence import Gauge, Influence, Scores, column_scale
 from lpem.estimators.longrun import BLOCKS, block_length, degrees_of_freedom, long_run
@@ -44,7 +44,9 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
         terms, blind = _influence(estimate, scores, sum(-(-len(e) // block) for e in data))
     factor = long_run(terms, samples)
     # Fitting takes one degree of freedom from the residuals for each parameter and start state.
-    spent = len(theta) - len(blind) + sum(map(len, estimate.starts or ()))
+    spent = len(theta) - len(blind)
+    if not jackknife.applies(estimate.model, data, estimate.initial):
+        spent += sum(map(len, estimate.starts or ()))
     spare = max(data.observed - spent, 1)
     dof = np.minimum(degrees_of_freedom(terms, len(factor)), spare)
     # The few blocks that carry a variance also pull the fit their way, which hides part of it.

@@ -8,8 +8,9 @@ derivative has a last axis of L "lanes": lane j is the derivative along column j
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -79,11 +80,48 @@ class Sums(NamedTuple):
     scores: Array | None  # (ceil(N / block), L): Jᵀr over each run of `block` samples
 
 
+class Stack(NamedTuple):
+    """The `Sums` of several experiments."""
+
+    #: (E, 1 + L, 1 + L): each is [[value, gradient], [gradient, gram]].
+    sums: Array
+    #: The experiments' scores end to end.
+    scores: Array | None
+
+    @classmethod
+    def of(cls, each: Sequence[Sums], block: int, since: Sequence[int] | None) -> Stack:
+        """From sums with a score for each sample, if there is a `block` to add those up in."""
+        size = 1 + len(each[0].gradient)
+        sums, scores = np.empty((len(each), size, size)), []
+        for i, (value, gradient, gram, by_sample) in enumerate(each):
+            sums[i, 0, 0], sums[i, 1:, 1:] = value, gram
+            sums[i, 0, 1:] = sums[i, 1:, 0] = gradient
+            if by_sample is not None:
+                edges = np.arange(
+                    0 if since is None else -(since[i] % block), len(by_sample), block
+                )
+                scores.append(np.add.reduceat(by_sample, np.maximum(edges, 0)))
+        return cls(sums, np.concatenate(scores) if block else None)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Stack]) -> Stack:
+        """Consecutive stacks as one."""
+        if len(parts) == 1:
+            return parts[0]
+        scores = [part.scores for part in parts if part.scores is not None]
+        sums = np.concatenate([part.sums for part in parts])
+        return cls(sums, np.concatenate(scores) if scores else None)
+
+
 class Weight(NamedTuple):
-    """OE-WQPEM's W for one experiment: Σ⁻¹ of `point` from the start state `start`."""
+    """OE-WQPEM's W: Σ⁻¹ of `point` from the state `start`, or in a stack from its rows."""
 
     point: Point
     start: Array | None = None
+
+    def of(self, index: Any) -> Weight:
+        """The weight of the experiments at `index`."""
+        return self if self.start is None else Weight(self.point, self.start[index])
 
 
 class Point(ABC):
@@ -91,7 +129,7 @@ class Point(ABC):
 
     `start` is an experiment's start state, of length `states`. None means `equilibrium`.
     A subclass gives `mean`, and for anything but OE-QPEM also `predict`, `innovations` and
-    `covariance`. It may replace `rows` and `sums` with fused versions. Calls from several
+    `covariance`. It may replace `rows`, `sums` and `stack` with fused versions. Calls from several
     threads at once are safe.
     """
 
@@ -111,6 +149,10 @@ class Point(ABC):
     def equilibrium(self, experiment: Experiment) -> Array:
         """The start state to assume when no output tells it."""
         return np.zeros(self.states)
+
+    def equilibria(self, experiments: Sequence[Experiment]) -> Array:
+        """(E, states): the `equilibrium` of each."""
+        return np.array([self.equilibrium(e) for e in experiments])
 
     def state_spread(self, experiment: Experiment) -> Array:
         """S, such that `equilibrium` + S z with standard normal z spans the plausible starts."""
@@ -203,3 +245,26 @@ class Point(ABC):
     ) -> Sums:
         """`rows`, added up. With `block`, also the scores of each run of that many samples."""
         return self.rows(experiment, criterion, start, by_state, weight).sums(block)
+
+    def stack(
+        self,
+        experiments: Sequence[Experiment],
+        criterion: Criterion,
+        starts: Array | None = None,
+        weight: Weight | None = None,
+        block: int = 0,
+        since: Sequence[int] | None = None,
+    ) -> Stack:
+        """`sums` of each experiment, with lanes for its row of `starts` if there are any.
+
+        An experiment may be the rest of a record that began `since` samples earlier. Its blocks
+        then count from there.
+        """
+        each = [
+            self.sums(
+                e, criterion, None if starts is None else starts[i], starts is not None,
+                weight and weight.of(i), min(block, 1),
+            )
+            for i, e in enumerate(experiments)
+        ]  # fmt: skip
+        return Stack.of(each, block, since)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +29,7 @@ from lpem.models.point import (
     NotPositiveDefinite,
     Point,
     Prediction,
+    Stack,
     Sums,
     Weight,
 )
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 
 NEVER = 2**60
 _MAX_WARM_UP = 2**18
+_SHORT = 1024  # samples below which small buffers save more than long chunks do
 
 
 class ChainPoint(Point):
@@ -46,7 +50,7 @@ class ChainPoint(Point):
     data: Data | None = None
 
     def __init__(self, model: Chain, theta: Array, initial: str, directions: Array | None) -> None:
-        self.model, self.theta, self.initial = model, theta, initial
+        self.model, self.theta, self.initial, self.directions = model, theta, initial, directions
         layout = self.layout = model.layout
         self.jets = layout.jets(theta, directions)
         self.values = self.jets[:, 0]
@@ -103,12 +107,41 @@ class ChainPoint(Point):
         return min(time + 1 + (self.w_settling if self.model.links.w else 0), NEVER)
 
     def equilibrium(self, experiment: Experiment) -> Array:
+        return self.equilibria([experiment])[0]
+
+    def equilibria(self, experiments: Sequence[Experiment]) -> Array:
         if not self.states:
-            return np.zeros(0)
-        return self.flow(experiment.head(1), lanes=False).state(0)[:, 0]
+            return np.zeros((len(experiments), 0))
+        return self.final_states([e.head(1) for e in experiments])  # a step leaves it as it is
+
+    def final_states(self, experiments: Sequence[Experiment], starts: Array | None = None) -> Array:
+        """(E, states): the state that each experiment leaves, under "estimate"."""
+        flow = self.flow(self._blank(True), _first(starts), lanes=False)
+        return kernels.final_states(flow, experiments, starts)
 
     def state_spread(self, experiment: Experiment) -> Array:
-        return chain_start.spread(self, experiment)
+        # G2's state enters linearly, where a vague prior does one record no harm.
+        return chain_start.spread(self, experiment, 2.0, 1e3)
+
+    def typical_spread(self, experiment: Experiment) -> Array:
+        """`state_spread` with no margin: that of the states which such an input does leave."""
+        return chain_start.spread(self, experiment, 1.0, 1.0)
+
+    def _blank(self, short: bool) -> Experiment:
+        """A stand-in that sets the size of a kernel's buffers."""
+        nu, _, ny, _ = self.layout.sizes
+        return _zeros(64 if short else _SHORT, nu, ny)
+
+    @cached_property
+    def _resumed(self) -> ChainPoint:
+        """The point for the rest of a record, by when a noise that began at rest is stationary."""
+        w, v = self.layout.w, self.layout.v
+        if max(w.onsets + v.onsets) < 0:
+            return self
+        model = copy.copy(self.model)
+        layout = vars(model)["layout"] = copy.copy(self.layout)
+        layout.w, layout.v = (rows._replace(onsets=(-1,) * len(rows.onsets)) for rows in (w, v))
+        return ChainPoint(model, self.theta, self.initial, self.directions)
 
     @cached_property
     def form(self) -> Form:
@@ -254,9 +287,7 @@ class ChainPoint(Point):
 
     def stream(self, start: Array | None) -> Stream:
         """The predictor on a record that is still to come."""
-        nu, _, ny, _ = self.layout.sizes
-        chunk = Experiment(np.zeros((64, nu)), np.zeros((64, ny)))  # sets the size of the buffers
-        return kernels.Running(self._sweep(chunk, start, False))
+        return kernels.Running(self._sweep(self._blank(True), start, False))
 
     def covariance(self, experiment: Experiment) -> Array:
         unseen = np.full((len(experiment), self.layout.sizes[2]), np.nan)
@@ -272,25 +303,92 @@ class ChainPoint(Point):
         weight: Weight | None = None,
         block: int = 0,
     ) -> Sums:
+        if weight is not None and not isinstance(weight.point, ChainPoint):
+            return super().sums(experiment, criterion, start, by_state, weight, block)
+        starts = None if start is None else np.array([start], dtype=float)
+        if weight is not None and weight.start is not None:
+            weight = Weight(weight.point, np.array([weight.start], dtype=float))
+        (sums,), scores = self._swept(
+            [experiment], criterion, starts, by_state, weight, block, None
+        )
+        if not math.isfinite(sums[0, 0]):
+            raise Infeasible("the model's output is not finite")
+        return Sums(float(sums[0, 0]), sums[0, 1:], sums[1:, 1:], scores)
+
+    def stack(
+        self,
+        experiments: Sequence[Experiment],
+        criterion: Criterion,
+        starts: Array | None = None,
+        weight: Weight | None = None,
+        block: int = 0,
+        since: Sequence[int] | None = None,
+    ) -> Stack:
+        if weight is not None and not isinstance(weight.point, ChainPoint):
+            return super().stack(experiments, criterion, starts, weight, block, since)
+        by_state = starts is not None
+        if len(experiments) == 1 and since is None:
+            return self._swept(experiments, criterion, starts, by_state, weight, block, None)
+        sizes = [len(e.u) for e in experiments]
+        if not self._fit_to_record(criterion, weight):
+            sizes = [size < _SHORT for size in sizes]
+        resumed = [False] * len(sizes) if since is None else [time > 0 for time in since]
+        periodic = self.initial == "periodic" or bool(weight and weight.point.initial == "periodic")
+        parts, first = [], 0
+        for key, run in groupby(zip(sizes, resumed, strict=True)):
+            # A slow filter's periodic state is found anew for each record.
+            for count in [1 for _ in run] if periodic else [len(list(run))]:
+                rows, first = slice(first, first + count), first + count
+                parts.append(
+                    (self._resumed if key[1] else self)._swept(
+                        experiments[rows], criterion, None if starts is None else starts[rows],
+                        by_state, weight and weight.of(rows), block, since and since[rows],
+                    )
+                )  # fmt: skip
+        return Stack.joined(parts)
+
+    def _fit_to_record(self, criterion: Criterion, weight: Any) -> bool:
+        """Whether the kernels are made for the record at hand, not for any of about its size."""
+        if self.initial == "periodic" or self.curves(criterion >= Criterion.OL_QPEM)[3]:
+            return True
+        return weight is not None and weight.point._fit_to_record(Criterion.OL_QPEM, None)
+
+    def _swept(
+        self,
+        experiments: Sequence[Experiment],
+        criterion: Criterion,
+        starts: Array | None,
+        by_state: bool,
+        weight: Any,
+        block: int,
+        since: Sequence[int] | None,
+    ) -> Stack:
+        """One kernel call, for experiments that can share their buffers."""
+        like, start, held = experiments[0], _first(starts), None
+        if not self._fit_to_record(criterion, weight):
+            like = self._blank(len(like.u) < _SHORT)
         if criterion >= Criterion.OL_QPEM:
-            sweep = self._sweep(experiment, start, by_state)
+            sweep = self._sweep(like, start, by_state)
         else:
-            noise = None
-            if weight is None:
-                criterion = Criterion.OE_QPEM
-            elif isinstance(weight.point, ChainPoint):
-                criterion = Criterion.OE_WQPEM
-                noise = weight.point._fixed_noise(experiment, weight.start)
-            else:
-                return super().sums(experiment, criterion, start, by_state, weight, block)
-            sweep = kernels.Sweep(self.flow(experiment, start, by_state), None, experiment.y, noise)
+            criterion, noise = Criterion.OE_QPEM, None
+            if weight is not None:
+                held = weight.start if weight.point.states else None
+                criterion, noise = Criterion.OE_WQPEM, weight.point._fixed_noise(like, _first(held))
+            sweep = kernels.Sweep(self.flow(like, start, by_state), None, like.y, noise)
+        memory, starts = self.memory if by_state else 0, starts if self.states else None
         try:
-            value, gram, scores = sweep.sums(criterion, block, self.memory if by_state else 0)
+            return Stack(*sweep.sums(criterion, block, memory, experiments, starts, held, since))
         except kernels.PivotError as error:
             raise NotPositiveDefinite(error.args[0]) from None
-        if not math.isfinite(value):
-            raise Infeasible("the model's output is not finite")
-        return Sums(value, gram[0, 1:], gram[1:, 1:], scores)
+
+
+@cache
+def _zeros(samples: int, nu: int, ny: int) -> Experiment:
+    return Experiment(np.zeros((samples, nu)), np.zeros((samples, ny)))
+
+
+def _first(starts: Array | None) -> Array | None:
+    return None if starts is None else starts[0]
 
 
 def _has_nan(values: Array) -> bool:

@@ -46,8 +46,11 @@ def periodic(point: ChainPoint, experiment: Experiment, warm_up: int) -> tuple[A
     return state, -(-warm_up // period) * period
 
 
-def spread(point: ChainPoint, experiment: Experiment) -> Array:
-    """A root of the covariance of the states that inputs of this record's size could leave."""
+def spread(point: ChainPoint, experiment: Experiment, before: float, after: float) -> Array:
+    """A root of the covariance of the states that inputs of this record's size could leave.
+
+    It is widened by one factor `before` the nonlinearity, for G1, and by another `after` it.
+    """
     layout, links, values = point.layout, point.model.links, point.values
     head = experiment.head(_TYPICAL)
 
@@ -63,8 +66,7 @@ def spread(point: ChainPoint, experiment: Experiment) -> Array:
         latent = point.flow(head, lanes=False).signals(True)[..., 0]
         second = through(latent, links.f, layout.f)
     root, at = np.zeros((layout.sizes[3],) * 2), 0
-    # G2's state enters linearly, where a vague prior does no harm.
-    for filters, x, width in ((layout.G1, first, 2.0), (layout.G2, second, 1e3)):
+    for filters, x, width in ((layout.G1, first, before), (layout.G2, second, after)):
         for row, order, source, _ in filters:
             swing = x[:, source] - np.add.reduce(x[:, source]) / len(x)
             size = math.sqrt(swing.dot(swing) / len(x)) or float(np.abs(x[0, source])) or 1.0
