@@ -102,6 +102,7 @@ class Objective:
         """R (p × p), and Jᵀr (blocks × p) over each experiment's runs of `block` samples."""
         contained = self._contained()
         total = self._once(theta, contained, block)
+        assert total.scores is not None
         return contained @ total.at.R @ contained.T, total.scores @ contained.T
 
     def best_starts(self, theta: Array) -> list[Array]:

@@ -56,7 +56,7 @@ class MatrixWeight:
             inside[kept.start * ny : kept.stop * ny] = True
             if len(root) == ny or inside.all():
                 return root
-            return np.linalg.qr(without_missing(root, ~inside)[:, inside], mode="r")
+            return np.asarray(np.linalg.qr(without_missing(root, ~inside)[:, inside], mode="r"))
 
         other = copy.copy(self)
         other.roots = list(map(piece, owners, rows))

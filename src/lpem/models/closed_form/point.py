@@ -333,7 +333,7 @@ class ChainPoint(Point):
         if not self._fit_to_record(criterion, weight):
             sizes = [size < _SHORT for size in sizes]
         resumed = [False] * len(sizes) if since is None else [time > 0 for time in since]
-        periodic = self.initial == "periodic" or bool(weight and weight.point.initial == "periodic")
+        periodic = "periodic" in (self.initial, getattr(weight and weight.point, "initial", None))
         parts, first = [], 0
         for key, run in groupby(zip(sizes, resumed, strict=True)):
             # A slow filter's periodic state is found anew for each record.
