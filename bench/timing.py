@@ -23,15 +23,16 @@ SECTIONS = uses.SECTIONS | fits.SECTIONS
 LENGTHS = 500, 81_920, 819_200
 LEGEND = """\
 A cell is lpem's CPU time in ms and, in brackets, that time over the baseline's: below 1, lpem is
-faster. Each is the least of up to 20 calls on one thread; a slow call runs once. "passes"
-is lpem's time at N = {middle:,} over that of one second-order `lfilter`.
+faster. Each is the least of up to 20 calls with one BLAS thread; a slow call runs once. A model's
+methods are timed on its first use, before it has kept any tables. "passes" is lpem's time at
+N = {middle:,} over that of one second-order `lfilter`.
 
 | mark | meaning |
 |---|---|
 | † | the baseline has an easier job: it is given a start near the truth, or leaves out the noise \
 model, the start state or what its name says |
 | ! | the fit did not converge |
-| ≠ | the two answers differ by more than the row allows, as at two local minima |
+| ≠ | the two answers differ by more than the row allows, as at two local minima; both go to stderr |
 | left out, (–) | lpem, or the baseline, would take over {limit:g} s; `--limit inf` runs them |
 | dense | Σ is N × N on both sides, so only N = 500 is timed |
 

@@ -103,7 +103,7 @@ def options():
     yield easier('`initial="periodic"`', ours, baseline=baseline)
     yield Row('`initial="periodic"`: same start, OE-QPEM', same_start(case), baseline, same)
     baseline = mean_fit(WH, "MINPACK, mean by Gauss-Hermite", SigmoidAtNodes)
-    yield Row("same start, OE-QPEM", same_start(WH), baseline, same)
+    yield Row("same start, OE-QPEM, beside quadrature", same_start(WH), baseline, same)
 
     def through_problem(u, y):
         problem = lpem.Problem(WH.start, u, y, method="oe-qpem", initial="zero")

@@ -33,6 +33,8 @@ class Job:
     data: Callable
     answer: Callable = lambda value, *data: value
     name: str = ""
+    #: Makes each call's arguments from the data, so that none gains from what an earlier one kept.
+    fresh: Callable = lambda *data: data
     #: For a job whose memory grows as N².
     dense: bool = False
     cells: dict[int, Cell] = field(default_factory=dict)
@@ -71,8 +73,9 @@ class Job:
             # A job's first call may import a package, so it gets a second chance.
             least = 1 if self.cells else 2
             while len(times) < 20 and sum(times) < (0.15 if len(times) >= least else 2):
+                arguments = self.fresh(*data)
                 begin = _clock()
-                value = self.call(*data)
+                value = self.call(*arguments)
                 times.append(_clock() - begin)
             signal.alarm(0)
             answer = np.ravel(self.answer(value, *data))

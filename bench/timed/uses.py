@@ -29,8 +29,22 @@ PASS = Job(lambda u, y: lfilter(*G1, u), WH.record)
 
 
 def pair(name, data, ours, baseline_name, baseline, tolerance=0.01, easier=False, **both):
+    """A row on one set of data. `ours` is a call, or what `using` gives."""
     theirs = Job(baseline, data, name=baseline_name, **both)
-    return Row(name, Job(ours, data, **both), theirs, tolerance, easier)
+    call, fresh = ours if isinstance(ours, tuple) else (ours, Job.fresh)
+    return Row(name, Job(call, data, fresh=fresh, **both), theirs, tolerance, easier)
+
+
+def using(model, call):
+    """`call(model, *data)` on a new copy, since the baselines keep no tables between calls."""
+    return call, lambda *data: (model.with_params(), *data)
+
+
+def method(model, name, takes_y=True, **options):
+    def call(model, u, y):
+        return getattr(model, name)(*(u, y)[: 1 + takes_y], **options)
+
+    return using(model, call)
 
 
 def numpy_mean(case):
@@ -62,37 +76,26 @@ def simulations():
         x = lfilter(*G1, u) + lfilter([Q**0.5], [1, -POLE], w)
         return lfilter(*G2, SIGMOID(x)) + R**0.5 * v
 
-    truth, row = WH.truth, partial(pair, data=WH.record, baseline_name="`lfilter`")
-    yield row(
-        "`simulate`",
-        ours=lambda u, y: truth.simulate(u, rng=0),
-        baseline=noisy,
-        tolerance=0.05,
-        answer=lambda y, *_: np.std(y),
-    )
-    yield row(
-        "`simulate`, no noise",
-        ours=lambda u, y: truth.simulate(u, noise=False),
-        baseline=lambda u, y: lfilter(*G2, SIGMOID(lfilter(*G1, u))),
-        tolerance=1e-9,
-    )
+    def quiet(u, y):
+        return lfilter(*G2, SIGMOID(lfilter(*G1, u)))
+
+    ours, spread = method(WH.truth, "simulate", False, rng=0), lambda y, *_: np.std(y)
+    yield pair("`simulate`", WH.record, ours, "`lfilter`", noisy, 0.05, answer=spread)
+    ours = method(WH.truth, "simulate", False, noise=False)
+    yield pair("`simulate`, no noise", WH.record, ours, "`lfilter`", quiet, 1e-9)
     named = {"": WH, ", periodic": cases.PERIODIC}
     named |= {f", {name}": cases.HARD[name] for name in ("delay of 200", "experiments of 256")}
     for name, case in named.items():
-
-        def mean(u, y, case=case):
-            return case.truth.mean(u, initial=case.initial)
-
-        yield pair(f"`mean`{name}", case.record, mean, "`lfilter`, table", numpy_mean(case), 1e-3)
+        ours = method(case.truth, "mean", False, initial=case.initial)
+        yield pair(f"`mean`{name}", case.record, ours, "`lfilter`, table", numpy_mean(case), 1e-3)
     for name, model, theirs in (
         ("StateSpace", paper.state_space, partial(sampling.state_space_mean, paper.f, paper.g)),
         ("Simulator", paper.simulator, partial(sampling.simulator_mean, paper.fn)),
     ):
-        truth64 = model(realisations=64).with_params(theta=0.7)
         yield pair(
             f"`mean`, `{name}`, 64 runs",
             square_record,
-            lambda u, y, model=truth64: model.mean(u),
+            method(model(realisations=64).with_params(theta=0.7), "mean", False),
             "NumPy",
             lambda u, y, mean=theirs: mean(u, {"theta": 0.7}, 64),
             0.3,
@@ -100,8 +103,8 @@ def simulations():
 
 
 def predictions():
-    def innovations(case, u, y):
-        return case.truth.innovations(u, y)[0]
+    def innovations(case):
+        return using(case.truth, lambda model, u, y: model.innovations(u, y)[0])
 
     def kalman(u, y):
         mean, a = covariance.hermite(SIGMOID, lfilter(*G1, u), SIGMA)
@@ -116,56 +119,41 @@ def predictions():
         change, var = sigma.forecast(y - mean[: len(y)])
         return mean[len(y) :] + change, var
 
-    yield pair("`innovations`", WH.record, partial(innovations, WH), "statsmodels", kalman)
+    yield pair("`innovations`", WH.record, innovations(WH), "statsmodels", kalman)
     for name, case in (("Wiener", WIENER), ("delay of 200", cases.HARD["delay of 200"])):
-        ours, theirs = partial(innovations, case), partial(errors, case)
+        ours, theirs = innovations(case), partial(errors, case)
         yield pair(f"`innovations`, {name}", case.record, ours, "celerite2", theirs)
     truth, data = WIENER.truth, WIENER.record
     for steps in (1, 10):
-        ours, theirs = partial(truth.predict, steps=steps), partial(predicted, steps)
+        ours, theirs = method(truth, "predict", steps=steps), partial(predicted, steps)
         yield pair(f"`predict`, Wiener, {steps} ahead", data, ours, "celerite2", theirs)
-    ours, theirs = partial(truth.predict, initial="estimate"), partial(predicted, 1)
+    ours, theirs = method(truth, "predict", initial="estimate"), partial(predicted, 1)
     yield pair("`predict`, Wiener, unknown start", data, ours, "celerite2", theirs, 0.2, True)
-    yield pair(
-        "`forecast`, Wiener",
-        data,
-        lambda u, y: truth.forecast(u, y, u[:100]),
-        "celerite2",
-        forecast,
-    )
+    ours = using(truth, lambda model, u, y: model.forecast(u, y, u[:100]))
+    yield pair("`forecast`, Wiener", data, ours, "celerite2", forecast)
 
-    def streamed(u, y):
-        update = lpem.Predictor(truth).update
-        return np.hstack(
-            [update(u[t : t + 4096], y[t : t + 4096])[0] for t in range(0, len(u), 4096)]
-        )
-
-    name = "`Predictor`, Wiener, 4096 samples at a time"
-    yield pair(name, data, streamed, "celerite2, all at once", theirs, easier=True)
-
-    linear_data = partial(cases.linear_record, "bj")
-    filters = {"G": (cases.B, cases.F), "H": (cases.C, cases.D)}
-    for name, size in (("one sample", 1), ("4096 samples", 4096)):
-
-        def stream(u, y, size=size):
-            update = lpem.Predictor(cases.BOX_JENKINS).update
+    def streaming(model, size):
+        def stream(model, u, y):
+            update = lpem.Predictor(model).update
             return [update(u[t : t + size], y[t : t + size])[0] for t in range(0, len(u), size)]
 
-        theirs = partial(covariance.stream, size=size, **filters)
-        yield pair(
-            f"`Predictor`, linear, {name} at a time",
-            linear_data,
-            stream,
-            "`lfilter` with `zi`",
-            theirs,
-            answer=lambda pieces, *_: np.hstack(pieces),
-        )
+        return using(model, stream)
 
-    square = paper.blocks().with_params(theta=0.7)
+    joined = partial(pair, answer=lambda pieces, *_: np.hstack(pieces))
+    name, ours = "`Predictor`, Wiener, 4096 at a time", streaming(truth, 4096)
+    yield joined(
+        name, data, ours, "celerite2, all at once", lambda *both: [predicted(1, *both)], easier=True
+    )
+    data = partial(cases.linear_record, "bj")
+    for size in (1, 4096):
+        name, ours = f"`Predictor`, linear, {size} at a time", streaming(cases.BOX_JENKINS, size)
+        theirs = partial(covariance.stream, G=(cases.B, cases.F), H=(cases.C, cases.D), size=size)
+        yield joined(name, data, ours, "`lfilter` with `zi`", theirs)
+
     yield pair(
         "`covariance`, square law",
         square_record,
-        lambda u, y: square.covariance(u),
+        method(paper.blocks().with_params(theta=0.7), "covariance", False),
         "NumPy",
         lambda u, y: dense_moments(u, 0.7)[1],
         dense=True,
@@ -187,14 +175,16 @@ def likelihoods():
         v = y - lfilter(cases.B, cases.F, u)
         return arma_loglike(v, -np.array(cases.D[1:]), np.array(cases.C[1:]), 0.25)
 
-    data, ours = partial(cases.linear_record, "bj"), cases.BOX_JENKINS.log_likelihood
+    data, ours = partial(cases.linear_record, "bj"), method(cases.BOX_JENKINS, "log_likelihood")
     yield pair("`log_likelihood`, linear", data, ours, "statsmodels", gaussian, 1e-6)
-    ours = cases.SQUARE_LAW.with_params(theta=0.7).log_likelihood
+    ours = method(cases.SQUARE_LAW.with_params(theta=0.7), "log_likelihood")
     theirs = partial(sampling.square_law_likelihood, theta=0.7)
     yield pair("`log_likelihood`, square law", square_record, ours, "point-mass filter", theirs)
     theirs = partial(sampling.bootstrap_likelihood, G1=G1, f=SIGMOID, G2=G2, pole=POLE, q=Q, r=R)
     name = "bootstrap filter, 1024 particles"
-    yield pair("`log_likelihood`", WH.record, WH.truth.log_likelihood, name, theirs, 0.02)
+    yield pair(
+        "`log_likelihood`", WH.record, method(WH.truth, "log_likelihood"), name, theirs, 0.02
+    )
 
 
 @cache
@@ -208,7 +198,10 @@ def after_fit(case, call, answer=Job.answer, **options):
     def data(n):
         return fitted(case, n, **options), *case.record(n)
 
-    return Job(lambda result, u, y: call(replace(result), u, y), data, answer)
+    def fresh(result, u, y):
+        return replace(result, model=result.model.with_params()), u, y
+
+    return Job(call, data, answer, fresh=fresh)
 
 
 def numpy_plot(u, y):
@@ -248,11 +241,13 @@ def results():
         return Job(lambda problem, x: problem.stderr(x)["a1", 0], solved, name="mean's sandwich")
 
     def stderr(result, u, y):
-        return result.stderr.get("G.a1", 0)
+        return len(result.stderr)
 
     sandwich = sandwich_of(WH)
     yield Row("`stderr`", after_fit(WH, stderr), sandwich, None, easier=True)
-    ours = after_fit(WIENER, stderr, method="oe-qpem", initial="zero")
+    ours = after_fit(
+        WIENER, lambda result, u, y: result.stderr["G.a1"], method="oe-qpem", initial="zero"
+    )
     yield Row("`stderr`, Wiener, OE-QPEM", ours, sandwich_of(WIENER), 0.4)
     ours = after_fit(cases.HARD["experiments of 256"], stderr)
     yield Row("`stderr`, experiments of 256", ours, sandwich, None, easier=True)
@@ -320,12 +315,13 @@ def files():
     yield pair("`save` and `load`", lambda n: (fitted(WH, n),), saved, name, dumped, 1e-12, True)
     for suffix, name, reader in (
         ("csv", "pandas", pd.read_csv),
+        ("csv", "pandas, Arrow", partial(pd.read_csv, engine="pyarrow")),
         ("txt", "pandas", partial(pd.read_csv, sep=" ")),
-        ("xlsx", "pandas", pd.read_excel),
+        ("xlsx", "pandas, Calamine", partial(pd.read_excel, engine="calamine")),
         ("mat", "`loadmat`", io.loadmat),
     ):
         yield pair(
-            f"`read`, .{suffix}",
+            f"`read`, .{suffix}" + ", beside Arrow" * ("Arrow" in name),
             partial(written, suffix),
             lambda path: lpem.read(path, u="u", y="y").y,
             name,
