@@ -32,7 +32,7 @@ N = {middle:,} over that of one second-order `lfilter`.
 | † | the baseline has an easier job: it is given a start near the truth, or leaves out the noise \
 model, the start state or what its name says |
 | ! | the fit did not converge |
-| ≠ | the two answers differ by more than the row allows, as at two local minima; both go to stderr |
+| ≠ | the answers differ by more than the row allows, as at two local minima; stderr has both |
 | left out, (–) | lpem, or the baseline, would take over {limit:g} s; `--limit inf` runs them |
 | dense | Σ is N × N on both sides, so only N = 500 is timed |
 

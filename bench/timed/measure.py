@@ -72,7 +72,7 @@ class Job:
             data = self.data(n)
             # A job's first call may import a package, so it gets a second chance.
             least = 1 if self.cells else 2
-            while len(times) < 20 and sum(times) < (0.15 if len(times) >= least else 2):
+            while len(times) < 20 and sum(times) < (0.15 if len(times) >= least else 5):
                 arguments = self.fresh(*data)
                 begin = _clock()
                 value = self.call(*arguments)

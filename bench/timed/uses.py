@@ -1,6 +1,7 @@
 """The rows that use a model or a result, read a file or run a command."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -333,7 +334,9 @@ def files():
 def run(module, *arguments):
     """What a new process prints. Status 3 is lpem's for a fit that did not converge."""
     command, bench = [sys.executable, "-m", module, *arguments], Path(__file__).parents[1]
-    done = subprocess.run(command, cwd=bench, capture_output=True, text=True, check=False)
+    # With bytecode kept, as in an installed package, whatever the caller's environment says.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": FOLDER.name}
+    done = subprocess.run(command, cwd=bench, env=env, capture_output=True, text=True, check=False)
     if done.returncode not in (0, 3):
         raise RuntimeError(done.stderr)
     done.converged = done.returncode == 0
