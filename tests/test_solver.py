@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import lsq_linear
 
-from lpem.estimators.solver import Linearisation, solve
+from lpem.estimators.solver import SOLVERS, Linearisation, solve
 from lpem.models.point import Infeasible
 
 
@@ -113,3 +113,42 @@ def test_fisher_scoring_finds_a_variance_through_negative_values(start):
     solution = solve(evaluate, np.array([start]), *bounds, samples=500, likelihood=True)
     assert solution.converged
     assert solution.theta[0] == pytest.approx(np.mean(e**2), rel=1e-4)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_gradient_that_leads_nowhere_ends_as_a_failure(solver):
+    ones = np.ones((50, 1))
+    solution = run(lambda x: (np.full(50, 1 + abs(x[0])), ones), [0.0], solver=solver)
+    assert not solution.converged
+    assert "no step lowers" in solution.message
+    assert solution.theta[0] == 0
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("spoilt", ["value", "slope"])
+def test_a_trial_that_is_not_finite_shortens_the_step(solver, spoilt):
+    def rows(x):
+        r, J = np.full(50, np.exp(x[0]) - 1), np.full((50, 1), np.exp(x[0]))
+        bad = np.nan if x[0] > 0.1 else 1.0
+        return (r * bad, J) if spoilt == "value" else (r, J * bad)
+
+    solution = run(rows, [-3.0], solver=solver)
+    assert solution.converged
+    assert abs(solution.theta[0]) < 1e-6
+
+
+def test_a_start_that_is_not_finite_is_refused():
+    with pytest.raises(Infeasible, match="at the start values"):
+        run(lambda x: (np.full(5, np.nan), np.ones((5, 1))), [0.0])
+
+
+def test_a_factor_may_change_its_height():
+    def evaluate(theta):
+        r, J = rosenbrock(theta)
+        spare = int(theta[0] > 0)
+        return Linearisation(float(r @ r), np.pad(r, (0, spare)), np.pad(J, ((0, spare), (0, 0))))
+
+    free = np.full(2, np.inf)
+    solution = solve(evaluate, np.array([-1.2, 1]), -free, free, samples=2)
+    assert solution.converged
+    np.testing.assert_allclose(solution.theta, 1, rtol=1e-12)

@@ -86,14 +86,16 @@ class Predictor:
         if self._head is not None:
             record = Experiment(*map(np.vstack, ((self._head.u, piece.u), (self._head.y, piece.y))))
         point = self._model.point(Data((record,)), self._initial)
-        mean, var, start = prediction.predict_with_start(point, record)
+        mean, var, start = prediction.predict_with_start(
+            point, record, first=len(record) - len(piece)
+        )
         if keep and len(record) > (min(2 * point.memory + 1, _MAX_HEAD) if point.states else 0):
             stream = point.stream(start)
             stream(record.u, record.y)
             self._head, self._stream = None, stream
         elif keep:
             self._head = Experiment(record.u.copy(), record.y.copy())
-        return mean[-len(piece) :], var[-len(piece) :]
+        return mean, var
 
 
 def stream_kernel(model: Model, *, initial: str = "zero") -> Stream:

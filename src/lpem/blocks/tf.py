@@ -110,7 +110,7 @@ class TF(Block):
     @property
     def den(self) -> Array:
         """Current denominator; NaN where no value is known."""
-        return np.concatenate([[1.0], self.values[self.nb :]])
+        return np.array([1.0, *map(float, self.den_terms)])
 
     @property
     def poles(self) -> NDArray[Any]:

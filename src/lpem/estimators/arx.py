@@ -45,9 +45,9 @@ def by_regression(estimate: Estimate) -> Estimate | None:
     count, lags = int(np.count_nonzero(seen)), order + 1
     levels = signals[:, order].copy()  # an operating point would cost digits
     signals -= levels[:, None]
-    means = np.empty((len(signals), lags))
-    gram = lagged_gram(signals, seen.view(np.uint8), lags, means.reshape(-1))
-    means = (means + levels[:, None]).ravel()
+    means: Array = np.empty(len(signals) * lags)
+    gram = lagged_gram(signals, seen.view(np.uint8), lags, means)
+    means += levels.repeat(lags)
     if not np.isfinite(gram.trace()):  # a gap
         return None
 

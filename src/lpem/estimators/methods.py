@@ -9,18 +9,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import Bounds, least_squares, minimize
 
 from lpem.differences import jacobian
-from lpem.models.point import Infeasible
+from lpem.errors import Infeasible
+from lpem.estimators.convergence import Linearisation, Restart, Search
 from lpem.signals import Array
-
-if TYPE_CHECKING:
-    from lpem.estimators.solver import Linearisation, Search
 
 Indices: TypeAlias = NDArray[np.intp]
 
@@ -131,7 +129,7 @@ def newton(search: Search) -> None:
             if at is not search.at:  # SciPy asks at trials too, but refuses this one
                 return np.eye(len(x))
             if search.held != held or view.clipped:
-                raise _Restart
+                raise Restart
             H = jacobian(gradient, search.theta, search.lower, search.upper, value=2 * at.z @ at.R)
             H = (H + H.T) / 2 if np.isfinite(H).all() else 2 * at.R.T @ at.R
             H = H[np.ix_(view.free, view.free)] * np.outer(view.size, view.size) / view.unit
@@ -144,10 +142,6 @@ def newton(search: Search) -> None:
         )  # fmt: skip
 
     _repeat(search, run, lambda: _free(search))
-
-
-class _Restart(Exception):
-    """SciPy's picture of the problem is out of date."""
 
 
 class _View:
@@ -175,7 +169,7 @@ class _View:
             self.last = search.visit(inside) if np.isfinite(inside).all() else None
             self.refused = 0 if self.last is search.at else self.refused + 1
             if self.refused > _HALVINGS:
-                raise _Restart
+                raise Restart
         return self.last
 
     def value(self, x: Array) -> float:
@@ -195,7 +189,7 @@ def _repeat(search: Search, run: Callable[[_View], None], free: Callable[[], Ind
     done = -1
     while search.iterations > done:
         done = search.iterations
-        with suppress(_Restart):
+        with suppress(Restart):
             run(_View(search, free()))
 
 

@@ -27,6 +27,8 @@ def uncertainty(problem: Regression, rows: Array, R: Array, kind: str) -> Uncert
     dof = problem.samples - root.shape[1]
     if not dof:  # an interpolation says nothing about the noise
         return Uncertainty(names, np.zeros(R.shape), np.eye(len(R)), np.ones(len(R)))
+    if kind == "textbook" and not len(problem.penalty):
+        return Uncertainty(names, root @ root.T * (r @ r / dof), blind, np.full(len(R), float(dof)))
     influence = rows[:, :-1] @ root @ root.T
     if kind == "textbook":
         factor, dofs = influence * np.sqrt(r @ r / problem.samples), np.full(len(R), float(dof))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
@@ -127,7 +128,7 @@ class Model(Immutable, ABC):
     def params(self) -> dict[str, float | None]:
         """The estimated names with their current values; None where there is none yet."""
         pairs = self.parameters.mapping(self.parameters.values).items()
-        return {name: None if np.isnan(value) else value for name, value in pairs}
+        return {name: None if math.isnan(value) else value for name, value in pairs}
 
     def with_params(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> Self:
         """A copy with new values for some parameters."""

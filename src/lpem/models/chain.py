@@ -36,6 +36,8 @@ class Chain(Model):
     terms: tuple[Coefficient, ...]
     #: The form of Σ, once `frozen` has fixed it.
     form: Form | None = None
+    #: Chains with some links left out, at any values. Copies with the same structure share them.
+    _parts: dict[str, Self]
 
     def __init__(self, links: Links, roles: Mapping[str, str]) -> None:
         vars(self)["roles"] = {name: roles.get(name, name) for name in Links._fields}
@@ -48,7 +50,7 @@ class Chain(Model):
         )
         ny = len(links.offset)
         nu = len(links.G1[0]) if links.G1 else len(links.G2[0]) if links.G2 else 0
-        vars(self).update(nu=nu, ny=ny, form=None)
+        vars(self).update(nu=nu, ny=ny, form=None, _parts={})
         for cached in ("layout", "noise_only"):
             vars(self).pop(cached, None)
         terms = links.terms()
@@ -117,7 +119,7 @@ class Chain(Model):
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self._copy())
+        return vars(self._copy(_parts={}))
 
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> ChainPoint:
         return ChainPoint(self, theta, initial, directions)
@@ -162,7 +164,16 @@ class Chain(Model):
 
     def front(self) -> Self:
         """The noise-free chain that ends where f begins."""
-        return self.with_links(w=(), f=(), G2=(), v=(), offset=(0.0,) * len(self.links.G1))
+        return self._part("front", w=(), f=(), G2=(), v=(), offset=(0.0,) * len(self.links.G1))
+
+    def quiet(self) -> Self:
+        """The chain without w and v."""
+        return self._part("quiet", w=(), v=())
+
+    def _part(self, name: str, **changes: Any) -> Self:
+        if name not in self._parts:
+            self._parts[name] = self.with_links(**changes)
+        return self._parts[name].valued(self.params)
 
     def dead_time(self, initial: str) -> int:
         return self.layout.dead_time if initial == "estimate" else 0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from functools import lru_cache
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -109,7 +110,7 @@ class LinearModel(Chain):
         blank = all(value is None or name in offsets for name, value in self.params.items())
         if not blank or any(count not in (None, found) for count, found in stated):
             return super().adapted(data)
-        return type(self)(self.kind, self.orders, vars(self)["_offset"], channels)
+        return cast(Self, _model(self.kind, self.orders, vars(self)["_offset"], channels))
 
     def output_orders(self, output: int) -> OutputOrders:
         """The orders of one output."""
@@ -135,7 +136,7 @@ class LinearModel(Chain):
         row = self._rows[output]
         orders: dict[str, Any] = row._asdict() | {"na": row.nd}
         orders |= {name: [list(orders[name])] if self.nu else 0 for name in _BY_PAIR}
-        return LinearModel(self.kind, orders, self.links.offset[output], (self.nu or 0, 1))
+        return _model(self.kind, orders, self.links.offset[output], (self.nu or 0, 1))
 
     def __repr__(self) -> str:
         orders = ", ".join(f"{name}={order}" for name, order in self.orders.items())
@@ -162,7 +163,7 @@ def arx(na: Any, nb: Any, nk: Any = 1, *, offset: Any = None) -> LinearModel:
     >>> model.mean([1.0, 0.0, 0.0]), model.H.den
     (array([0., 2., 1.]), array([ 1. , -0.5]))
     """
-    return LinearModel("arx", {"na": na, "nb": nb, "nk": nk}, offset)
+    return _model("arx", {"na": na, "nb": nb, "nk": nk}, offset)
 
 
 def armax(na: Any, nb: Any, nc: Any, nk: Any = 1, *, offset: Any = None) -> LinearModel:
@@ -173,7 +174,7 @@ def armax(na: Any, nb: Any, nc: Any, nk: Any = 1, *, offset: Any = None) -> Line
     >>> list(armax(1, 2, 1).params)
     ['G.b1', 'G.b2', 'G.a1', 'v.var', 'v.c1', 'offset']
     """
-    return LinearModel("armax", {"na": na, "nb": nb, "nc": nc, "nk": nk}, offset)
+    return _model("armax", {"na": na, "nb": nb, "nc": nc, "nk": nk}, offset)
 
 
 def oe(nb: Any, nf: Any, nk: Any = 1, *, offset: Any = None) -> LinearModel:
@@ -184,7 +185,7 @@ def oe(nb: Any, nf: Any, nk: Any = 1, *, offset: Any = None) -> LinearModel:
     >>> list(oe(1, 1, nk=3).params)
     ['G.b3', 'G.a1', 'v.var', 'offset']
     """
-    return LinearModel("oe", {"nb": nb, "nf": nf, "nk": nk}, offset)
+    return _model("oe", {"nb": nb, "nf": nf, "nk": nk}, offset)
 
 
 def bj(nb: Any, nc: Any, nd: Any, nf: Any, nk: Any = 1, *, offset: Any = None) -> LinearModel:
@@ -197,7 +198,21 @@ def bj(nb: Any, nc: Any, nd: Any, nf: Any, nk: Any = 1, *, offset: Any = None) -
     >>> list(bj(1, 1, 1, 1).params)
     ['G.b1', 'G.a1', 'v.var', 'v.c1', 'v.d1', 'offset']
     """
-    return LinearModel("bj", {"nb": nb, "nc": nc, "nd": nd, "nf": nf, "nk": nk}, offset)
+    return _model("bj", {"nb": nb, "nc": nc, "nd": nd, "nf": nf, "nk": nk}, offset)
+
+
+def _model(
+    kind: str, orders: dict[str, Any], offset: Any, channels: tuple[int, int] | None = None
+) -> LinearModel:
+    """A `LinearModel`. The plainest are shared, since building one is much of a short fit."""
+    if offset is None and all(type(order) is int for order in orders.values()):
+        return _shared(kind, channels, **orders)
+    return LinearModel(kind, orders, offset, channels)
+
+
+@lru_cache(maxsize=64)
+def _shared(kind: str, channels: tuple[int, int] | None, **orders: int) -> LinearModel:
+    return LinearModel(kind, orders, None, channels)
 
 
 def _as_order(given: Any, name: str) -> Any:

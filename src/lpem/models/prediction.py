@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from scipy.linalg.lapack import dgesv
 
 from lpem._core.recursive import add_effects
 from lpem.errors import Infeasible
@@ -32,49 +33,54 @@ def innovations(point: Point, experiment: Experiment) -> tuple[Array, Array]:
     return e, var
 
 
-def predict(point: Point, experiment: Experiment, steps: int = 1) -> tuple[Array, Array]:
-    """ŷ (N, ny) from outputs at least `steps` old, and the one-step variance (N, ny, ny)."""
-    return predict_with_start(point, experiment, steps)[:2]
+def predict(
+    point: Point, experiment: Experiment, steps: int = 1, first: int = 0
+) -> tuple[Array, Array]:
+    """ŷ (N, ny) from outputs at least `steps` old, and the one-step variance (N, ny, ny).
+
+    Both begin at the sample `first`.
+    """
+    return predict_with_start(point, experiment, steps, first)[:2]
 
 
 def predict_with_start(
-    point: Point, experiment: Experiment, steps: int = 1
+    point: Point, experiment: Experiment, steps: int = 1, first: int = 0
 ) -> tuple[Array, Array, Array | None]:
     """`predict`, and the start state that was inferred last."""
     dead = point.dead_time
     experiment = experiment.without_first(dead)
     if point.states:
-        predicted, var, start = _inferring_the_start(point, experiment, steps)
+        predicted, var, start = _inferring_the_start(point, experiment, steps, first)
     else:
         (predicted, var), start = _from_start(point, experiment, steps, None), None
-    if dead:
+    if dead > first:
         predicted[:dead] = point.mean(experiment.head(dead)).value
         var[:dead] *= _VAGUE
-    return predicted, var, start
+    return predicted[first:], var[first:], start
 
 
 def _inferring_the_start(
-    point: Point, experiment: Experiment, steps: int
+    point: Point, experiment: Experiment, steps: int, first: int
 ) -> tuple[Array, Array, Array]:
+    """Whole arrays, of which the samples before `first` may be left as zeros."""
     spread, centre = point.state_spread(experiment), point.equilibrium(experiment)
-    reach = min(len(experiment), 2 * point.memory + steps)
-    predicted = np.empty((reach, experiment.y.shape[1]))
-    var = np.empty(predicted.shape + predicted.shape[1:])
-    z, done = np.zeros(spread.shape[1]), 0
-    while done < len(experiment):
-        if done:
-            z = _refined(point, experiment.head(max(done - steps + 1, 0)), centre, spread, z)
+    reach, ny = min(len(experiment), 2 * point.memory + steps), experiment.y.shape[1]
+    predicted, var = np.zeros((reach, ny)), np.zeros((reach, ny, ny))
+    z, start, done = np.zeros(spread.shape[1]), centre, 0
+    while True:
+        end = reach if point.linear_in_state else min(_renewal(point, done, steps), reach)
+        if (begin := max(done, first)) < end:
+            predicted[begin:end], var[begin:end] = _with_start_unknown(
+                point, experiment.head(end), begin, steps, start, spread, z
+            )
+        if (done := end) == len(experiment):
+            return predicted, var, start
+        z = _refined(point, experiment.head(max(done - steps + 1, 0)), centre, spread, z)
         start = centre + spread @ z
         if done == reach:  # the start is known as well as it will ever be
             rest = _from_start(point, experiment, steps, start)
-            rest[0][:done], rest[1][:done] = predicted[:done], var[:done]
+            rest[0][:done], rest[1][:done] = predicted, var
             return *rest, start
-        end = reach if point.linear_in_state else min(_renewal(point, done, steps), reach)
-        predicted[done:end], var[done:end] = _with_start_unknown(
-            point, experiment.head(end), done, steps, start, spread, z
-        )
-        done = end
-    return predicted, var, start
 
 
 def forecast(
@@ -87,9 +93,8 @@ def forecast(
         parts.append(np.tile(experiment.u, (-(-lead // samples), 1))[-lead:])
     u = np.vstack(parts)
     unseen = np.full((len(u) - samples, experiment.y.shape[1]), np.nan)
-    mean, var = predict(point, Experiment(u, np.vstack([experiment.y, unseen])))
-    future = slice(samples, samples + len(u_future))
-    return mean[future], var[future]
+    mean, var = predict(point, Experiment(u, np.vstack([experiment.y, unseen])), first=samples)
+    return mean[: len(u_future)].copy(), var[: len(u_future)].copy()  # not views of the whole
 
 
 def _renewal(point: Point, done: int, steps: int) -> int:
@@ -116,7 +121,7 @@ def _with_start_unknown(
     """`predict` from the sample `first` on, linearised at `start`, where z is `z0`."""
     mean = point.mean(experiment, start, by_state=True)
     columns = np.empty((*mean.value.shape, 1 + len(z0)))
-    by_z = columns[..., 1:] = np.tensordot(mean.lanes, spread, 1)
+    by_z = columns[..., 1:] = mean.lanes @ spread
     at_centre = mean.value - by_z.dot(z0)
     columns[..., 0] = experiment.y - at_centre
     predicted, var = (part[first:] for part in point.predict(experiment, columns, start, steps))
@@ -130,7 +135,8 @@ def _refined(point: Point, past: Experiment, centre: Array, spread: Array, z: Ar
     if len(past) <= point.dead_time:
         return z
     best: Any = np.inf
-    step: Any = np.zeros_like(z)
+    step, prior = np.zeros(len(z)), np.eye(len(z))
+    widened = 1 + 1e-14 * prior  # keeps the information definite despite rounding
     for _ in range(20):
         trial = z + step
         try:
@@ -143,8 +149,7 @@ def _refined(point: Point, past: Experiment, centre: Array, spread: Array, z: Ar
             step /= 2
             continue
         z, best, gradient = trial, sums.value + trial @ trial, sums.gradient @ spread + trial
-        information = spread.T @ sums.gram @ spread + np.eye(len(z))
-        step = -np.linalg.solve(information * (1 + 1e-14 * np.eye(len(z))), gradient)
+        step = -dgesv((spread.T.dot(sums.gram).dot(spread) + prior) * widened, gradient)[2]
         if -gradient @ step < 1e-2:
             return z + step
     return z

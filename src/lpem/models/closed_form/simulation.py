@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Simulation:
     """A chain at its current values, with all that does not depend on the input or the draws."""
 
     def __init__(self, model: Chain, initial: str, noise: bool) -> None:
-        links, quiet = model.links, model.with_links(w=(), v=())
+        links, quiet = model.links, model.quiet()
         if noise:
             model.theta()
         self._point = quiet.at(quiet.theta(), initial)
@@ -36,7 +37,7 @@ class Simulation:
             lead = quiet.layout.postponed + (0 if settling == NEVER else min(settling, _MAX_LEAD))
             self._lead = 0 if initial == "zero" else lead
             self._G2 = [[_Filter.of(G) for G in row] for row in links.G2]
-            self._offset = np.nan_to_num([float(c) for c in links.offset])
+            self._offset = self._point.values[quiet.layout.offset :][: len(links.offset)]
             front = model.front()
             self._point = front.at(front.theta(), initial)
 
@@ -89,9 +90,12 @@ class _Source:
     """One noise block, which acts on the channels from `first`."""
 
     def __init__(self, noise: Noise, first: int) -> None:
-        variances, vectors = np.linalg.eigh(noise.covariance)
-        self._root, self._first = vectors * np.sqrt(np.maximum(variances, 0)), first
-        gain = self._root[0, 0] if noise.channels == 1 else 1.0
+        self._first, gain = first, 1.0
+        if noise.channels == 1:
+            gain = math.sqrt(noise.var)
+        else:
+            variances, vectors = np.linalg.eigh(noise.covariance)
+            self._root = vectors * np.sqrt(np.maximum(variances, 0))
         self._filters = [_Filter.of(H, gain) for H in noise.filters]
         #: Draws that bring the filters to their steady state; None if they start at rest.
         self._early: int | None = None
