@@ -140,6 +140,21 @@ def test_channels_named_by_numbers_and_a_unit_in_another_code_page(write):
     assert (log.u.tolist(), log.y.tolist(), log.sample_time) == ([1.5, 3.5], [2.5, 4.5], 0.1)
 
 
+def test_a_name_in_another_code_page_is_explained(write):
+    path = write("u,y [°C]\n1,2\n", encoding="cp1252")
+    with pytest.raises(ValueError, match=r"another encoding.*cp1252"):
+        lpem.read(path, "u", "y [°C]")
+    assert lpem.read(path, "u", "y [°C]", encoding="cp1252").y_names == ("y [°C]",)
+
+
+def test_a_path_may_start_at_home_but_is_no_open_file(write, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    with write("u\n1\n2\n").open() as file, pytest.raises(TypeError, match="must name a file"):
+        lpem.read(file, "u")
+    assert lpem.read("~/log.csv", "u").u.tolist() == [1, 2]
+
+
 def test_columns_under_one_name_and_files_are_experiments(write):
     path = write("u,,y,,fs,\n1,2,3,4,50,\n5,6,7,8,,\n9,,0,,,\n")
     log = lpem.read([path, write("y,u\n1,2\n", "more.csv")], "u", "y")
@@ -171,7 +186,8 @@ def test_uneven_sampling_is_reported_with_its_line(write):
     path = write("t,u,y\n" + "".join(f"{t},1,2\n" for t in (0, 1, 2, 4, 5)))
     with pytest.warns(UnevenSamplingWarning, match="line 5.*a step of 2 where 1 is usual"):
         assert lpem.read(path, "u", "y").sample_time == 1
-    assert lpem.read(path, "u", "y", time=False).sample_time is None
+    for off in (False, "none"):
+        assert lpem.read(path, "u", "y", time=off).sample_time is None
     with pytest.raises(ValueError, match="sample times from 1 to 2"):
         lpem.read([write(f"t,u\n0,1\n{t},1\n", f"{t}.csv") for t in (1, 2)], "u")
 

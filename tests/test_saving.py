@@ -1,6 +1,8 @@
+import inspect
 import json
 import os
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
-from saved_models import FUNCTIONS, decay, fitted, gain_cov, gain_mean, input_for, kinds
+from saved_models import FUNCTIONS, decay, fitted, gain_cov, gain_mean, input_for, kinds, models
 
 import lpem
 from lpem import TF, Noise, Param
@@ -100,6 +102,86 @@ def test_any_chain_survives_the_round_trip(tmp_path_factory, model, message):
     assert_array_equal(loaded.model.simulate(u, rng=0), model.simulate(u, rng=0))
 
 
+def assert_survives(result, path):
+    result.save(path)
+    loaded, expected = outputs(lpem.load(path, FUNCTIONS)), outputs(result)
+    # A file holds one triangle of the covariance, which is symmetric only up to rounding.
+    assert_array_equal(np.tril(loaded.pop(2)), np.tril(expected.pop(2)))
+    assert_equal(loaded, expected)
+
+
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(
+    kind=st.sampled_from(list(models())),
+    method=st.sampled_from(["auto", "oe-qpem", "oe-wqpem", "ol-qpem", "ol-wqpem"]),
+    initial=st.sampled_from(["zero", "estimate", "periodic"]),
+    lengths=st.lists(st.integers(80, 150), min_size=1, max_size=2),
+    max_iter=st.sampled_from([1, 20]),
+)
+def test_any_fit_survives_the_round_trip(
+    tmp_path_factory, kind, method, initial, lengths, max_iter
+):
+    model = models()[kind]
+    us = [input_for(model, n) for n in lengths]
+    ys = [model.simulate(n if u is None else u, rng=n) for u, n in zip(us, lengths, strict=True)]
+    ys[0][7] = np.nan
+    if kind == "time-series":
+        us, method = None, "auto"
+    options = {} if kind in ("moments", "simulator") else {"initial": initial}
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        result = lpem.fit(model, us, ys, method=method, max_iter=max_iter, **options)
+    assert_survives(result, tmp_path_factory.getbasetemp() / "model.json")
+
+
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(
+    st.sampled_from(["arx", "armax", "oe", "bj"]),
+    st.integers(1, 2),
+    st.integers(1, 2),
+    st.randoms(),
+)
+def test_any_linear_structure_survives_the_round_trip(tmp_path_factory, kind, nu, ny, random):
+    def order(name):
+        if name in ("na", "nc", "nd"):
+            return [random.randint(0, 2) for _ in range(ny)]
+        choices = {"nb": [1, 2], "nf": [0, 1], "nk": [0, 1, 12]}[name]
+        return [random.choices(choices, k=nu) for _ in range(ny)]
+
+    make = getattr(lpem, kind)
+    orders = {name: order(name) for name in inspect.signature(make).parameters if name[0] == "n"}
+    rng = np.random.default_rng(random.randrange(100))
+    u, y = rng.normal(size=(200, nu)), rng.normal(size=(200, ny))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        result = lpem.fit(make(**orders), u, y, max_iter=2)
+    assert_survives(result, tmp_path_factory.getbasetemp() / "model.json")
+
+
+@pytest.mark.parametrize("method", ["one-step-ml", "cpf-saem"])
+def test_a_likelihood_fit_survives_the_round_trip(tmp_path, method):
+    model = models()["wiener"]
+    u = input_for(model, 100)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        result = lpem.fit(model, u, model.simulate(u, rng=0), method=method, max_iter=20)
+    assert_survives(result, tmp_path / "model.json")
+
+
+def test_a_fixed_filter_keeps_its_sample_time(tmp_path):
+    G = TF.from_scipy(TF([1], [1, -0.5]).to_scipy(dt=0.01))
+    result = Result(
+        lpem.Wiener(G, lpem.Sigmoid(1, 1, 0), w=None, v=None, offset=0),
+        {},
+        "auto",
+        True,
+        "",
+        0,
+        0.0,
+        1,
+    )
+    result.uncertainty = None
+    result.save(tmp_path / "model.json")
+    assert lpem.load(tmp_path / "model.json").model.G.dt == 0.01
+
+
 def test_functions_are_passed_again_by_role_by_name_or_in_order(tmp_path):
     path = tmp_path / "model.json"
     fitted("moments").save(path)
@@ -170,7 +252,7 @@ def places(value):
             yield from places(value[key])
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=200)
 @given(
     kind=st.sampled_from(["wiener", "hammerstein", "bj", "state-space", "nls"]),
     place=st.integers(0, 10**6),

@@ -10,6 +10,7 @@ from pathlib import Path
 from lpem.cli.console import note
 from lpem.io.reading import Measurement, read
 from lpem.io.sampling import TOLERANCE
+from lpem.io.table import GARBLED
 from lpem.signals import as_data
 
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -21,7 +22,7 @@ def read_measured(files: Sequence[str], options: Namespace) -> Measurement:
         files,
         options.u,
         options.y,
-        time=False if options.time == "none" else options.time,
+        time=options.time,
         header=options.header,
         delimiter=_DELIMITERS.get(options.delimiter, options.delimiter),
         decimal=options.decimal,
@@ -38,6 +39,8 @@ def read_measured(files: Sequence[str], options: Namespace) -> Measurement:
     if measured.sample_time:
         facts.append(f"sample time {measured.sample_time:.6g}")
     note("Read " + "; ".join(facts))
+    if "\ufffd" in "".join(measured.u_names + measured.y_names):
+        note(f"lpem: warning: a name is garbled, as {GARBLED}")
     return measured
 
 
@@ -50,8 +53,8 @@ def check_sample_time(measured: Measurement, fitted: float | None) -> None:
 
 def check_targets(targets: Sequence[str | None], sources: Sequence[str]) -> None:
     """Refuse, before any work is done, files that cannot or must not be written."""
-    for target in (Path(t) for t in targets if t is not None):
+    for target in (Path(t).expanduser() for t in targets if t is not None):
         if target.is_dir() or not target.parent.is_dir():
             raise ValueError(f"cannot write {target}: name a file in a folder that exists")
-        if target.resolve() in (Path(source).resolve() for source in sources):
+        if target.resolve() in (Path(source).expanduser().resolve() for source in sources):
             raise ValueError(f"{target} is also read, and would be overwritten")

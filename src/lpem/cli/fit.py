@@ -30,7 +30,7 @@ def run(options: Namespace) -> int:
         files.check_sample_time(validation, measured.sample_time)
 
     given = {k: getattr(options, k) for k in ("method", "initial", "max_iter", "workers", "rng")}
-    note(f"Fitting {type(model).__name__}")
+    note(f"Fitting the {options.model} model")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # told last, with the exit status
         result = fit(model, *measured, **{k: v for k, v in given.items() if v is not None})

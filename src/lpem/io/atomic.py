@@ -13,11 +13,12 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends without an error."""
-    if Path(path).exists() and not Path(path).is_file():  # a pipe or device is not replaced
+    path = Path(path).expanduser()
+    if path.exists() and not path.is_file():  # a pipe or device is not replaced
         with open(path, "wb") as file:
             yield file
         return
-    target = Path(path).resolve()
+    target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     draft = target.with_name(f".lpem-{os.urandom(8).hex()}.tmp")

@@ -105,11 +105,12 @@ def _param(p: Param) -> Arguments:
 
 
 def _tf(tf: TF) -> Arguments:
-    return {"delay": tf.delay, "num": tf.num_terms, "den": (1, *tf.den_terms)}
+    timed = {} if tf.dt is None else {"dt": tf.dt}
+    return {"delay": tf.delay, "num": tf.num_terms, "den": (1, *tf.den_terms), **timed}
 
 
-def _build_tf(delay: int, num: list[Any], den: list[Any]) -> TF:
-    return TF([0] * check_count(delay, "delay", 0, MAX_DELAY) + num, den)
+def _build_tf(delay: int, num: list[Any], den: list[Any], dt: float | None = None) -> TF:
+    return TF([0] * check_count(delay, "delay", 0, MAX_DELAY) + num, den, dt=dt)
 
 
 def _noise(noise: Noise) -> Arguments:

@@ -64,7 +64,8 @@ def read(
     u, y : str, int or a list of them, one for each channel
         A column's name, or its number counted from 0. "u[1]" is the second column named u.
     time : str, int or False, optional
-        The column that gives the sample time. By default one named t, time or the like.
+        The column that gives the sample time. By default one named t, time or the like;
+        False or "none" for no column.
     header : int, optional
         The line of the column names, counted from 1; 0 for none. Found by default.
     delimiter, decimal : str, optional
@@ -82,7 +83,9 @@ def read(
     >>> log.u, log.y, log.sample_time
     (array([1.5, 2. , 2.5]), array([0.25,  nan, 0.75]), 0.02)
     """
-    paths = [Path(p) for p in ([path] if isinstance(path, str | PathLike) else path)]
+    if hasattr(path, "read"):
+        raise TypeError(f"path must name a file or several; it is an open {type(path).__name__}")
+    paths = [Path(p).expanduser() for p in ([path] if isinstance(path, str | PathLike) else path)]
     inputs, outputs = _as_keys(u, "u"), _as_keys(y, "y")
     if not paths or not inputs + outputs:
         raise ValueError("name at least one file in path, and one column in u or y")
@@ -129,7 +132,8 @@ def _as_keys(keys: Keys, name: str) -> list[Key]:
 
 def _table(path: Path, hints: Hints) -> Table:
     if not path.is_file():
-        raise FileNotFoundError(f"there is no file {path}")
+        cause = ", only a folder or a pipe of that name" if path.exists() else ""
+        raise FileNotFoundError(f"there is no file {path}{cause}")
     suffix = path.suffix.lower()
     if suffix in (".mat", ".npy", ".npz"):
         return read_arrays(path)
@@ -170,7 +174,7 @@ def _experiments(
     if time is None:
         clocks = sampling.time_columns(table, signals)
     else:
-        clocks = [] if time is False else table.select(time)
+        clocks = [] if time is False or time == "none" else table.select(time)
 
     for index, columns in enumerate(zip(*groups, strict=True)):
         values = _aligned(table, columns, len(inputs), len(groups[0]) > 1)

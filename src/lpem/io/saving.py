@@ -81,7 +81,7 @@ def write_result(result: Savable, path: str | PathLike[str]) -> None:
 
 def read_result(path: str | PathLike[str], given: Any) -> tuple[dict[str, Any], Uncertainty | None]:
     """The fields of a `Result`, and its uncertainty. See `load`."""
-    saved = _document(Path(path))
+    saved = _document(Path(path).expanduser())
     with _damage(path):
         wanted = dict(description.functions_in(saved["model"]))
     found = functions.match(wanted, given)

@@ -18,6 +18,7 @@ from lpem.signals import Array
 Key: TypeAlias = str | int
 
 MAX_COLUMNS = 10_000
+GARBLED = "the file has another encoding; set the encoding option, such as to 'cp1252' for Windows"
 _UNIT = re.compile(r"\s*(?:[(\[]([^()\[\]]*)[)\]]|/\s*(\S+))$")
 
 
@@ -107,7 +108,8 @@ class Table:
         if not names:
             return f"no column names were found, so choose from the {numbers}"
         listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
-        return f"choose from {listed}, or the {numbers}"
+        cause = f" ({GARBLED})" if "\ufffd" in listed else ""
+        return f"choose from {listed}, or the {numbers}{cause}"
 
 
 @lru_cache
