@@ -62,13 +62,13 @@ cdef class Callback:
         memcpy(&self.x_buffer[0, 0], x, sizeof(double) * self.nx * self.size)
         try:
             value = self.fn(self.x, self.u[t], self.p)
-        except (ArithmeticError, np.linalg.LinAlgError) as error:
-            raise Infeasible(f"{self.name} raised {error!r} at sample {t}") from error
         except Exception as error:
             error.add_note(
                 f"in {self.name}(x, u, p) at sample {t}: x has shape {self.x.shape}, a row for each"
                 f" row of Q; u has shape {self.u.shape[1:]}; p has the names {list(self.p)}"
             )
+            if isinstance(error, (ArithmeticError, ValueError)):
+                raise Infeasible(f"{self.name} raised {error!r} at sample {t}") from error
             raise
         if self.take(out, value):
             return 0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ from lpem.models.point import Jet, Point, Prediction
 from lpem.signals import Array, Data, Experiment
 
 T = TypeVar("T")
+_WHOLE = 24_000
 
 
 class GeneralModel(Model):
@@ -54,35 +56,54 @@ class GeneralModel(Model):
         """A copy whose moments are cheap and may be rough; `seed` changes their errors."""
         return self
 
+    def excerpt(self, experiment: Experiment, samples: int) -> Experiment:
+        """The start of a record for a trial; of a short one all, as functions may assume its N."""
+        return experiment.head(samples) if len(experiment) > _WHOLE else experiment
+
+    def role(self, name: str) -> str | None:
+        """The matrix in which a parameter is a variance, or "covariance"; None if not known."""
+        return None
+
     def with_guessed(self, names: Iterable[str]) -> Self:
         """A copy that knows whose values the library is about to guess."""
         return self._copy(guessed=frozenset(names))
 
+    def with_nonnegative(self, names: Container[str]) -> Self:
+        """A copy in which these parameters have the lower bound 0."""
+
+        def bounded(c: Coefficient) -> Coefficient:
+            if not isinstance(c, Param) or c.name not in names:
+                return c
+            return replace(c, bounds=(0.0, self.parameters.upper[self.parameters.index[c.name]]))
+
+        return self._copy(**self._with_terms(tuple(map(bounded, self.terms))))
+
     def with_noise_only(self, data: Data, initial: str) -> Self:
         """A copy that knows which parameters leave μ unchanged near the current values.
 
-        Those of a simulated μ change its error, so an effect counts only if other draws repeat it.
+        Those of a simulated μ change its error, so an effect counts only if other draws repeat it,
+        at values that round differently.
         """
         theta, (lower, upper) = self.theta(), (self.parameters.lower, self.parameters.upper)
         # A gain of exactly zero would hide the parameters that it multiplies.
         nudge = 1e-3 * np.minimum(np.where(theta == 0, 1.0, np.abs(theta)), upper - lower)
-        nudged = np.where(theta + nudge < upper, theta + nudge, theta - nudge)
+        nudge = np.where(theta + nudge < upper, nudge, -nudge)
         try:
-            return self._copy(noise_only=self._absent(nudged, data, initial))
+            absent = self._absent(theta + nudge, theta + 0.999 * nudge, data, initial)
         except Infeasible:
-            return self._copy(noise_only=self._absent(theta, data, initial))
+            absent = self._absent(theta, theta, data, initial)
+        return self._copy(noise_only=absent)
 
-    def _absent(self, theta: Array, data: Data, initial: str) -> Any:
+    def _absent(self, theta: Array, close: Array, data: Data, initial: str) -> Any:
         absent = np.ones(len(theta), dtype=bool)
         for experiment in data:
             if not absent.any():
                 break
             directions = np.eye(len(theta))[:, absent]
-            slopes = [
-                model.at(theta, initial, directions).mean(experiment).lanes
-                for model in dict.fromkeys([self.sketch(1), self.sketch(2)])
-            ]
-            a, b = slopes[0], slopes[-1]
+            a, b = (
+                self.sketch(seed).at(values, initial, directions).mean(experiment).lanes
+                for seed, values in ((1, theta), (2, close))
+            )
             cross, first, second = (np.sum(c * d, axis=(0, 1)) for c, d in ((a, b), (a, a), (b, b)))
             chance = np.clip(6 / np.sqrt(len(experiment)), 0.3, 0.8)
             absent[absent] = cross <= chance * np.sqrt(first) * np.sqrt(second)
@@ -242,11 +263,11 @@ def check_callable(fn: Any, name: str) -> Any:
 
 
 def call(fn: Callable[..., T], name: str, *arguments: Any) -> T:
-    """Call a user's function. Failed arithmetic shortens a search's step, like a NaN."""
+    """Call a user's function. Values that it refuses shorten a search's step, like a NaN."""
     try:
         with np.errstate(all="ignore"):
             return fn(*arguments)
-    except (ArithmeticError, np.linalg.LinAlgError) as error:
+    except (ArithmeticError, ValueError) as error:
         raise Infeasible(f"{name} raised {error!r}") from error
 
 

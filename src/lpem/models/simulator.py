@@ -17,7 +17,6 @@ from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, generator
 MAX_REALISATIONS = 2**20
 _CHUNK = 2**21  # samples of all realisations in one call of fn: 16 MB for each output
 _LEAST_CHUNK = 16
-_LONG = 24_000  # up to this length, fn gets only whole records, so it may assume their length
 _TILE = 2**15  # values turned at once, which stay in the cache
 
 
@@ -109,8 +108,8 @@ class SimulatorPoint(SimulatedPoint):
         plan: Plan,
         samples: int | None = None,
     ) -> tuple[Array, Array]:
-        if samples is not None and len(experiment) > _LONG:
-            experiment = experiment.head(samples)
+        if samples is not None:
+            experiment = self.model.excerpt(experiment, samples)
         chunk = max(_CHUNK // len(experiment), _LEAST_CHUNK)
         chunks = -(-plan.size // chunk)
         mean: Any = 0.0

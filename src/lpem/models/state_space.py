@@ -146,6 +146,17 @@ class StateSpace(SimulatedModel):
         """The coefficients on the diagonal of "Q", "R" or "P0"."""
         return [self.terms[i] for i in self.layout[name].diagonal()]
 
+    def role(self, name: str) -> str | None:
+        for matrix in "R", "Q", "P0":
+            places = self.layout[matrix]
+            for role, indices in (matrix, places.diagonal()), ("covariance", places.flat):
+                if any(isinstance(c := self.terms[i], Param) and c.name == name for i in indices):
+                    return role
+        return None
+
+    def excerpt(self, experiment: Experiment, samples: int) -> Experiment:
+        return experiment.head(samples) if len(experiment) > samples else experiment
+
     def system(self, theta: Array) -> System:
         """The numbers at θ. Raises `Infeasible` if a covariance is none."""
         constant, matrix = self._affine

@@ -3,132 +3,253 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from lpem.blocks.param import Param
 from lpem.errors import Infeasible
+from lpem.estimators.influence import column_scale
 from lpem.models.general import GeneralModel
 from lpem.models.point import Criterion
-from lpem.models.state_space import StateSpace
 from lpem.signals import Array, Data, generator
 
 _TRIALS_EACH, _MOST_TRIALS = 24, 160
 _KEPT = 3
-_EXPERIMENTS = 4
+_EXPERIMENTS, _SAMPLES = 4, 4096  # what the trials look at
+#: Squared errors over ‖y‖² from which the user's values count as wrong, as an unstable guess is.
+_WILD = 100.0
 
 
 def candidates(model: GeneralModel, data: Data, initial: str) -> list[GeneralModel]:
     """Copies in which every parameter has a value and `noise_only` is known, best first."""
-    model = model.adapted(data)
-    theta = model.parameters.values
-    unknown = np.flatnonzero(np.isnan(theta))
-    if not len(unknown):
-        return [model.with_noise_only(data, initial)]
-    names = [model.parameters.names[i] for i in unknown]
-    model = model.with_guessed(names)
-    trials = _trials(model, data, unknown)
-    costs = [_cost(model, data, initial, trial, Criterion.OE_QPEM) for trial in trials]
-    if not np.isfinite(min(costs)):
-        try:
-            model.sketch().at(trials[0], initial).mean(data.experiments[0])
-            cause = "the errors overflow"
-        except Infeasible as error:
-            cause = str(error)
-        raise ValueError(
-            f"no start values were found for {', '.join(names)}: {len(trials)} trials failed, the "
-            f"first because {cause}. Give each Param a value, or bounds"
-        )
-    best = [trials[i] for i in np.argsort(costs, kind="stable")[:_KEPT] if np.isfinite(costs[i])]
-    first = model.valued(model.parameters.mapping(best[0])).with_noise_only(data, initial)
-    others = [] if first.noise_only[unknown].all() else best[1:]
-    return [first] + [first.valued(model.parameters.mapping(trial)) for trial in others]
+    model, given = model.adapted(data), model.parameters.values
+    judge, unknown = _Judge(model, data, initial), np.isnan(given)
+    complete = not unknown.any()
+    if complete and judge.cost(given) <= _WILD * judge.power:
+        model = _bounded(model.with_noise_only(data, initial), judge)
+        # A gradient may vanish at zero, so that a search would never leave it.
+        zeros = (given == 0) & ~model.noise_only
+        if all(judge.is_straight(given, i, 1e-6, 0.1) for i in np.flatnonzero(zeros)):
+            return [noise_start(_guessing(model, (given == 0) & ~zeros), data, initial)]
+        unknown = given == 0
+    ranked = _search(judge, unknown) if unknown.any() else []
+    if not unknown.all() and not (ranked and ranked[0][0] <= _WILD * judge.power):
+        ranked = sorted(ranked + _repairs(judge), key=itemgetter(0))
+        unknown = np.ones_like(unknown)
+    if not ranked:
+        raise judge.failure()
+    best = [model.parameters.mapping(theta) for _, theta in ranked[: _KEPT + 1]]
+    first = _guessing(model, unknown).valued(best[0]).with_noise_only(data, initial)
+    first = _bounded(first, judge)
+    models = [first.valued(one) for one in best[: 1 if first.noise_only[unknown].all() else None]]
+    return [noise_start(one, data, initial) for one in models] if complete else models
 
 
 def noise_start(
     model: GeneralModel, data: Data, initial: str, starts: Sequence[Array | None] | None = None
 ) -> GeneralModel:
     """With each guessed parameter that μ lacks moved to about where OL-WQPEM is least."""
-    parameters, theta = model.parameters, model.theta().copy()
+    parameters, theta = model.parameters, model.theta()
     guessed = [i for i in np.flatnonzero(model.noise_only) if parameters.names[i] in model.guessed]
     if not guessed or not model.has_covariance:
         return model
-    spread = _variance(data)
+    judge = _Judge(model, data, initial, starts)
+    spread = max(judge.cost(theta), 1e-26 * judge.power) / max(judge.data.observed, 1)
     scales = np.array([*10.0 ** np.arange(-3, 2), 0.3, -0.3])
-    for i in guessed * min(len(guessed), 2):
+    # One that is still zero may keep Σ singular, whatever the others are.
+    for i in sorted(guessed, key=lambda i: parameters.upper[i] < np.inf) * min(len(guessed), 2):
         low, high = parameters.lower[i], parameters.upper[i]
+        values = np.outer([spread, np.sqrt(spread), 1], scales)  # a variance, a deviation, a number
         if np.isfinite(high - low):
-            values = low + (high - low) * np.array([1e-4, 1e-2, 0.1, 0.3, 0.5, 0.7, 0.9])
-        else:  # a variance, a deviation or a pure number
-            values = np.outer([spread, np.sqrt(spread), 1], scales).ravel()
-        trials = np.tile(theta, (1 + len(values), 1))
-        trials[1:, i] = values
+            shares = np.array([1e-4, 1e-2, 0.1, 0.3, 0.5, 0.7, 0.9])
+            values = np.append(low + (high - low) * shares, [spread, np.sqrt(spread)])
+        elif model.role(parameters.names[i]) == "R":
+            values = values[0]
+        trials = np.tile(theta, (1 + values.size, 1))
+        trials[1:, i] = values.ravel()
         trials = trials[(low <= trials[:, i]) & (trials[:, i] <= high)]
-        theta = min(
-            trials, key=lambda t: _cost(model, data, initial, t, Criterion.OL_WQPEM, starts)
-        )
+        theta = min(trials, key=judge.deviance)
     return model.valued(parameters.mapping(theta))
 
 
-def _trials(model: GeneralModel, data: Data, unknown: Any) -> Array:
-    """A Latin hypercube over the unknown parameters, after one row of plain guesses."""
-    count, rng = min(_TRIALS_EACH * len(unknown), _MOST_TRIALS), generator(0, "start values")
-    parameters, spread = model.parameters, _variance(data)
+class _Judge:
+    """Rough criteria on the start of the data, which are inf where the moments do not exist."""
+
+    def __init__(
+        self,
+        model: GeneralModel,
+        data: Data,
+        initial: str,
+        starts: Sequence[Array | None] | None = None,
+    ) -> None:
+        self.model, self.initial = model.sketch(), initial
+        chosen = data.experiments[:_EXPERIMENTS]
+        self.data = Data(tuple(model.excerpt(e, _SAMPLES) for e in chosen))
+        if not self.data.observed:
+            self.data = data
+        self.starts = (starts or [None] * len(data))[: len(self.data)]
+        self.power = float(sum(np.nansum(e.y**2) for e in self.data))
+        #: The number of failures, and the cause of the first.
+        self.failures, self.cause = 0, Infeasible("the errors overflow")
+
+    def rows(self, theta: Array, criterion: Criterion) -> tuple[float, Array]:
+        """The value, and the residuals of all experiments."""
+        try:
+            with np.errstate(all="ignore"):
+                point = self.model.at(theta, self.initial)
+                pairs = zip(self.data, self.starts, strict=True)
+                each = [point.rows(e, criterion, start) for e, start in pairs]
+        except Infeasible as error:
+            self.cause, self.failures = self.cause if self.failures else error, self.failures + 1
+            return np.inf, np.full(1, np.nan)
+        value = sum(one.value for one in each)
+        return value if value < np.inf else np.inf, np.concatenate([one.r.ravel() for one in each])
+
+    def cost(self, theta: Array) -> float:
+        return self.rows(theta, Criterion.OE_QPEM)[0]
+
+    def deviance(self, theta: Array) -> float:
+        return self.rows(theta, Criterion.OL_WQPEM)[0]
+
+    def moved(self, theta: Array, i: int, size: float) -> tuple[float, Array]:
+        """A step in θ[i] of `size` times its scale, within the bounds, and y − μ after it."""
+        lower, upper = self.model.parameters.lower[i], self.model.parameters.upper[i]
+        room = max(upper - theta[i], lower - theta[i], key=abs)
+        step = size * np.copysign(min(max(abs(theta[i]), 1.0), abs(room) / 2), room)
+        return step, self.rows(theta + step * (np.arange(len(theta)) == i), Criterion.OE_QPEM)[1]
+
+    def is_straight(self, theta: Array, i: int, size: float, tolerance: float) -> bool:
+        """Whether μ changes with θ[i], and in proportion to it over two such steps."""
+        here, near, far = (self.moved(theta, i, k * size)[1] for k in range(3))
+        with np.errstate(all="ignore"):
+            bend, rise = np.abs(here - 2 * near + far).max(), np.abs(near - here).max()
+        return bool(bend < tolerance * rise)
+
+    def solved(self, theta: Array, linear: Sequence[int]) -> tuple[float, Array]:
+        """The cost and θ, with the `linear` parameters by least squares if that gains."""
+        cost, residual = self.rows(theta, Criterion.OE_QPEM)
+        if not linear or cost == np.inf:
+            return cost, theta
+        steps, moved = zip(*(self.moved(theta, i, 1.0) for i in linear), strict=True)
+        columns = np.column_stack([residual - one for one in moved])
+        if not np.abs(columns).max() < 1e150:
+            return cost, theta
+        scale, parameters, better = column_scale(columns), self.model.parameters, theta.copy()
+        better[linear] += steps * np.linalg.lstsq(columns / scale, residual, rcond=1e-8)[0] / scale
+        better = better.clip(parameters.lower, parameters.upper)
+        return min((cost, theta), (self.cost(better), better), key=itemgetter(0))
+
+    def failure(self) -> Exception:
+        """The error for a search in which every trial failed."""
+        names = [name for name, value in self.model.params.items() if value is None]
+        if not names:
+            return self.cause
+        return ValueError(
+            f"no start values were found for {', '.join(names)}: {self.failures} trials failed, "
+            f"the first because {self.cause}. Give each Param a value, or bounds"
+        )
+
+
+def _guessing(model: GeneralModel, mask: Any) -> GeneralModel:
+    return model.with_guessed(np.compress(mask, model.parameters.names).tolist())
+
+
+def _bounded(model: GeneralModel, judge: _Judge) -> GeneralModel:
+    """With the bound 0 for each parameter at which μ ends there, as under a square root.
+
+    A search can rest on a bound, but not on the edge of the region where the model is defined.
+    """
+    theta, names = model.theta(), []
+    for i in np.flatnonzero((model.parameters.lower < 0) & (theta >= 0)):
+        below, zero = (np.where(np.arange(len(theta)) == i, x, theta) for x in (-1e-300, 0.0))
+        if judge.cost(below) == np.inf and judge.cost(zero) < np.inf:
+            names.append(model.parameters.names[i])
+    return model.with_nonnegative(names)
+
+
+def _search(judge: _Judge, unknown: Any) -> list[tuple[float, Array]]:
+    """The best costs and values, in order.
+
+    A coefficient may be a pure number or carry the units of u and y. Where those are far from 1,
+    each assumption gets a search, and keeps its own best trials.
+    """
+    indices, units, spread = np.flatnonzero(unknown), _units(judge.data), _variance(judge.data)
+    assumptions = [(units, spread)] + [(np.ones(1), 1.0)] * (len(units) > 1)
+    found = (_ranked(judge, indices, *one)[: _KEPT - len(assumptions) + 1] for one in assumptions)
+    return sorted(chain(*found), key=itemgetter(0))
+
+
+def _ranked(judge: _Judge, unknown: Any, units: Array, states: float) -> list[tuple[float, Array]]:
+    """Trials in the order of their cost, each with its gains and offsets by least squares."""
+    model = judge.model
+
+    def trials(dimensions: int) -> Array:
+        count = int(np.clip(_TRIALS_EACH * dimensions, 8, _MOST_TRIALS))
+        return _trials(model, judge.data, unknown, count, units, states)
+
+    base = next((theta for theta in trials(len(unknown)) if judge.cost(theta) < np.inf), None)
+    if base is None:
+        return []
+    free = [i for i in unknown if model.role(model.parameters.names[i]) is None]
+    linear = [i for i in free if judge.is_straight(base, i, 1.0, 1e-3)]
+    scored = (judge.solved(t, linear) for t in (base, *trials(len(free) - len(linear))[1:]))
+    return sorted((pair for pair in scored if pair[0] < np.inf), key=itemgetter(0))
+
+
+def _repairs(judge: _Judge) -> list[tuple[float, Array]]:
+    """For values that are far off: each made smaller, all of them, and a search without them."""
+    parameters = judge.model.parameters
+    given, ranked = parameters.values, _search(judge, np.ones(len(parameters), dtype=bool))
+    masks = np.vstack([np.eye(len(given)), np.ones(len(given))])
+    for factors in (*0.7**masks, *0.1**masks, 1.0) if not np.isnan(given).any() else ():
+        theta = np.clip(given * factors, parameters.lower, parameters.upper)
+        if (cost := judge.cost(theta)) < np.inf:
+            ranked.append((cost, theta))
+    return ranked
+
+
+def _trials(model: GeneralModel, data: Data, unknown: Any, count: int, units: Array, states: float) -> Array:
+    """A Latin hypercube over the unknown parameters, after one row of plain guesses.
+
+    Each coefficient is in one of the `units`, and the states have about the variance `states`.
+    """
+    parameters, spread, rng = model.parameters, _variance(data), generator(0, "start values")
     trials = np.tile(parameters.values, (count + 1, 1))
     for i in unknown:
         low, high = parameters.lower[i], parameters.upper[i]
         share = np.append(0.75, (rng.permutation(count) + 0.5) / count)
-        role = _role(model, parameters.names[i])
+        unit = np.append(1.0, rng.choice(units, count))
+        role = model.role(parameters.names[i])
         if role == "covariance":
             values = np.zeros(count + 1)
         elif role == "R":
             values = np.full(count + 1, 0.1 * spread)
         elif role is not None:
-            values = spread * 10 ** (4 * share - 4)
+            values = states * 10 ** (4 * share - 4)
         elif np.isfinite(high - low):
             wide = low > 0 and high > 100 * low
             values = low * (high / low) ** share if wide else low + (high - low) * share
         elif np.isfinite(low) or np.isfinite(high):
-            distance = 10 ** (4 * share - 3.3)
+            distance = unit * 10 ** (4 * share - 3.3)
             values = low + distance if np.isfinite(low) else high - distance
         else:  # mostly within ±1, with tails to about ±100
-            values = 0.5 * np.tan(np.pi * (share - 0.5))
+            values = unit * 0.5 * np.tan(np.pi * (share - 0.5))
         trials[:, i] = np.clip(values, low, high)
     return trials
 
 
-def _role(model: GeneralModel, name: str) -> str | None:
-    """The matrix of a `StateSpace` in which `name` is a variance, or "covariance" if it is one."""
-    if not isinstance(model, StateSpace):
-        return None
-    for role in "R", "Q", "P0":
-        places = model.layout[role]
-        for found, indices in (role, places.diagonal()), ("covariance", places.flat):
-            if any(isinstance(c := model.terms[i], Param) and c.name == name for i in indices):
-                return found
-    return None
+def _units(data: Data) -> Array:
+    """The scales that a coefficient may have: mostly 1, and those of u and y if they are far off."""
+    u = np.vstack([e.u for e in data])
+    su, sy = np.abs(u).mean() if u.any() else 1.0, np.sqrt(_variance(data))
+    scales = np.array([1 / su, sy, 1 / sy, sy / su])
+    scales = scales[np.abs(np.log10(scales)) > 1.5]
+    return np.append(np.ones(max(len(scales), 1)), scales)
 
 
 def _variance(data: Data) -> float:
     """That of the least variable output."""
     variances = np.ma.masked_invalid(np.vstack([e.y for e in data])).var(axis=0)
     return float(variances.filled(1.0).min()) or 1.0
-
-
-def _cost(
-    model: GeneralModel,
-    data: Data,
-    initial: str,
-    theta: Array,
-    criterion: Criterion,
-    starts: Sequence[Array | None] | None = None,
-) -> float:
-    pairs = list(zip(data, starts or [None] * len(data), strict=True))[:_EXPERIMENTS]
-    try:
-        with np.errstate(all="ignore"):
-            point = model.sketch().at(theta, initial)
-            cost = sum(point.rows(e, criterion, start).value for e, start in pairs)
-    except Infeasible:
-        return np.inf
-    return cost if np.isfinite(cost) else np.inf

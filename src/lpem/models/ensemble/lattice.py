@@ -37,6 +37,7 @@ def _tables(size: int) -> tuple[Array, Any]:
     for _ in range(40):
         z /= z.std()
         z += (3 - np.mean(z**4)) / 30 * z**3
+    z = (z - z[::-1]) / 2  # or the rounding of their sum would pass for an effect on μ
     # Up and down again: a lattice integrates best what is continuous round the circle.
     folded = np.concatenate([z[::2], z[1::2][::-1]]) / z.std()
     powers = np.array([pow(MULTIPLIERS[size], k, size) for k in range(size - 1)], dtype=np.intc)
