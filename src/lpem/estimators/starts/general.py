@@ -210,7 +210,9 @@ def _repairs(judge: _Judge) -> list[tuple[float, Array]]:
     return ranked
 
 
-def _trials(model: GeneralModel, data: Data, unknown: Any, count: int, units: Array, states: float) -> Array:
+def _trials(
+    model: GeneralModel, data: Data, unknown: Any, count: int, units: Array, states: float
+) -> Array:
     """A Latin hypercube over the unknown parameters, after one row of plain guesses.
 
     Each coefficient is in one of the `units`, and the states have about the variance `states`.
@@ -241,7 +243,7 @@ def _trials(model: GeneralModel, data: Data, unknown: Any, count: int, units: Ar
 
 
 def _units(data: Data) -> Array:
-    """The scales that a coefficient may have: mostly 1, and those of u and y if they are far off."""
+    """The scales that a coefficient may have: 1, and those of u and y that are far from it."""
     u = np.vstack([e.u for e in data])
     su, sy = np.abs(u).mean() if u.any() else 1.0, np.sqrt(_variance(data))
     scales = np.array([1 / su, sy, 1 / sy, sy / su])
