@@ -97,7 +97,7 @@ def _quiet(model: Model) -> Model:
 
 def _means(model: Model, data: Data, initial: str, estimate_on: int | None) -> list[Array]:
     """μ of each experiment, from the start state that fits its first `estimate_on` outputs."""
-    point = model.at(model.theta(), initial)
+    point = model.point(data, initial)
     means = []
     for experiment in data:
         y, start = experiment.y, None

@@ -14,7 +14,7 @@ from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
 from lpem.estimators import arx, auto, collapse, one_step, pem, roles, saem
-from lpem.estimators.estimate import Estimate, Options, shortened
+from lpem.estimators.estimate import Estimate, Options
 from lpem.estimators.solver import MAX_ITER, SOLVERS
 from lpem.estimators.weights import ModelWeight
 from lpem.models import gauge
@@ -253,11 +253,8 @@ def _check_likelihood(method: str, model: Model, initial: str, options: Options)
 
 def _from_a_part(estimate: Estimate) -> Model:
     model, data = estimate.model, estimate.data
-    initial, options = estimate.initial, estimate.options
-    part = shortened(data, _PART, initial, _VARIED)
-    if len(part) < min(len(data), _VARIED) and "estimate" in model.initial_modes:
-        # A few whole periods may not speak for the other experiments; their heads do.
-        part, initial = shortened(data, _PART, "estimate", _VARIED), "estimate"
+    small, options = estimate.part(_PART // data.ny, _VARIED), estimate.options
+    part, initial = small.data, small.initial
     method = estimate.method if estimate.method.startswith(("oe", "ol")) else "ol-wqpem"
     if sum(e.y.size for e in part) > _HUGE or options.weight is not None:
         return model
@@ -266,7 +263,7 @@ def _from_a_part(estimate: Estimate) -> Model:
     except ValueError:
         return model
     rough = replace(options, tolerance=_ROUGH)
-    small = replace(estimate, data=part, initial=initial, method=method, options=rough)
+    small = replace(small, method=method, options=rough)
     try:
         near = method.startswith("oe") and _starts_near(estimate, small)
         return model if near else finished(small).model

@@ -146,6 +146,9 @@ class Search:
         try:
             # A function computed in single precision hides more than `precision` admits.
             enough = max(self.slight / 10, 1e3 * TOLERANCE) * self.unit
+            if self.iterations - self.walled >= _WINDOW and not self.crawls and self.samples >= 100:
+                # At a kink, as of a dead zone, Gauss-Newton promises a gain that no step collects.
+                enough = max(enough, self.unit)
             self._accept_below(max(self.resolution(), enough))
             self._accept_flat()
         except Stop as stop:

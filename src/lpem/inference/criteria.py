@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lpem.errors import Infeasible
+from lpem.estimators import jackknife, roles
 from lpem.estimators.estimate import Estimate
 from lpem.models.chain import Chain
 from lpem.models.gauge import free_directions
@@ -27,8 +28,12 @@ class InformationCriteria(NamedTuple):
 
 def information_criteria(estimate: Estimate) -> InformationCriteria:
     """For a nonlinear model with process noise this is a quasi-likelihood: Σ is right, not p(y)."""
-    model, n = estimate.model, estimate.data.observed
-    k = len(estimate.theta) + sum(map(len, estimate.starts or ()))
+    model, data, k = estimate.model, estimate.data, len(estimate.theta)
+    n = data.observed
+    if jackknife.applies(model, data, estimate.initial):  # start states then gain nothing
+        n = estimate.objective(Criterion.OE_QPEM).samples
+    else:
+        k += sum(map(len, estimate.starts or ()))
     if isinstance(model, Chain):
         k -= free_directions(model, estimate.data, estimate.initial).shape[1]
     value = _innovations_value(estimate)
@@ -38,7 +43,7 @@ def information_criteria(estimate: Estimate) -> InformationCriteria:
         value = n * (1 + math.log(max(squares / n, np.finfo(float).tiny)))
         k += not isinstance(model, Chain)
     # Outputs within a dead time count as average ones, so that models of any delay compare.
-    measured = n + estimate.data.withheld
+    measured = data.observed + data.withheld
     return from_deviance(measured * (value / n + math.log(2 * math.pi)), k, measured)
 
 
@@ -56,8 +61,22 @@ def _innovations_value(estimate: Estimate) -> float | None:
         if stage.criterion is Criterion.OL_WQPEM and stage.role == "main" and not stage.zeroed:
             whole = estimate.refined(stage.criterion).main if stage.partial else stage
             return whole.solution.at.value
-    objective = estimate.objective(Criterion.OL_WQPEM)
+    model, data, initial = estimate.model, estimate.data, estimate.initial
     try:
+        if _has_best_starts(estimate) and not jackknife.applies(model, data, initial):
+            point, pairs = model.point(data, initial), zip(data, estimate.starts or (), strict=True)
+            return sum(point.sums(e, Criterion.OL_WQPEM, start).value for e, start in pairs)
+        objective = estimate.objective(Criterion.OL_WQPEM)
         return objective.value(estimate.theta) - objective.extras(estimate.theta)
     except Infeasible:
         return None
+
+
+def _has_best_starts(estimate: Estimate) -> bool:
+    """Whether the fit's start states suit the likelihood too, as with errors of one variance."""
+    white, model = estimate.main.criterion is Criterion.OL_QPEM, estimate.model
+    return (
+        estimate.starts is not None
+        and estimate.main.weight is estimate.options.prefilter is None
+        and (roles.has_white_errors(model) or (white and not roles.has_process_noise(model)))
+    )

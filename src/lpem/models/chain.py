@@ -209,7 +209,10 @@ class Chain(Model):
     def __repr__(self) -> str:
         names = [name for name in Links._fields[:-1] if getattr(self.links, name)]
         parts = [f"{self.roles[name]}={self.link(name)!r}" for name in names]
-        return f"{type(self).__name__}({', '.join(parts)}, offset={self.offset})"
+        unknown = all(np.isnan(float(c)) for c in self.links.offset)
+        return (
+            f"{type(self).__name__}({', '.join(parts)}, offset={'?' if unknown else self.offset})"
+        )
 
 
 def _named(link: tuple[Any, ...], role: str) -> tuple[Any, ...]:

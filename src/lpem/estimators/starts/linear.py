@@ -17,6 +17,7 @@ import numpy as np
 from lpem._core.poles import settling_time
 from lpem.blocks.param import Param
 from lpem.errors import Infeasible
+from lpem.estimators.excerpts import excerpt
 from lpem.estimators.objective import Objective
 from lpem.estimators.starts import approximation as approx
 from lpem.estimators.starts.reduction import LongArx, Reduced, arx_equations
@@ -94,7 +95,7 @@ def _best_refined(
 ) -> list[float]:
     model = model.for_output(output)
     if initial != "periodic":
-        data = _shortened(data, _TRIAL)
+        data, initial = excerpt(data, _TRIAL, initial)
     criterion = Criterion.OE_QPEM if model.kind == "oe" else Criterion.OL_WQPEM
     terms, parameters = model.output_terms(0), model.parameters
     lowest, best = math.inf, starts[0]
@@ -117,7 +118,7 @@ class _Record:
 
     def __init__(self, data: Data, orders: OutputOrders, samples: int | None) -> None:
         self.data, self.orders = data, orders
-        part = data if samples is None else _shortened(data, samples)
+        part = data if samples is None else excerpt(data, samples, "estimate", 1)[0]
         self.lengths = [len(experiment) for experiment in part]
         self.measured = np.concatenate([experiment.y[:, 0] for experiment in part])
         u = np.concatenate([experiment.u for experiment in part])
@@ -171,7 +172,8 @@ class _Record:
             if self.orders.nc == 0 and abs(pole) > 1.01 + 8 * error:
                 raise ValueError(
                     f"the data call for an unstable plant, with a pole of size {abs(pole):.3g}, "
-                    "but lpem's models are stable; fit the closed loop from its reference instead"
+                    "but lpem's models are stable. Check the delay and the orders; if the plant "
+                    "is unstable, fit the closed loop from its reference instead"
                 )
         return _Guess(_split(theta[na:], nbs), [a] * len(nbs), _ONE, a, var)
 
@@ -294,26 +296,6 @@ def _only(data: Data, output: int) -> Data:
     if data.ny == 1:
         return data
     return Data(tuple(Experiment(e.u, np.ascontiguousarray(e.y[:, [output]])) for e in data))
-
-
-def _shortened(data: Data, samples: int) -> Data:
-    """The first `samples` samples, if they are about as lively and complete as the rest."""
-    heads, left = [], samples
-    for experiment in data:
-        if left > 0:
-            heads.append(experiment.head(left))
-        left -= len(experiment)
-    if left >= -samples // 2:
-        return data
-    stride = (samples - left) // 512 | 1
-    some, whole = (
-        np.concatenate([np.hstack([e.u[::step], e.y[::step]]) for e in part])
-        for part, step in ((heads, samples // 512 | 1), (data.experiments, stride))
-    )
-    complete = np.isnan(some).mean() < 0.2
-    if complete and (np.nanstd(some, axis=0) >= 0.5 * np.nanstd(whole, axis=0)).all():
-        return Data(tuple(heads))
-    return data
 
 
 def _distinct(fits: Reduced) -> list[Array]:

@@ -24,6 +24,8 @@ MAX_DEGREE = 48
 #: Lifting a polynomial whole is taken without further thought up to this many states.
 FEW_STATES = 9
 _MAX_STATES = 400
+#: What it costs to keep any value waiting, in multiplications: without derivatives, and with them.
+_WINDOW = (500, 100)
 
 
 class Form(NamedTuple):
@@ -85,34 +87,38 @@ def cost(order: int, channels: int, others: int, exact: int, band: int, degree: 
 
 
 def choose(
-    channels: Sequence[Channel], order: int, others: int, tolerance: float, budget: float
+    channels: Sequence[Channel],
+    order: int,
+    others: int,
+    tolerance: float,
+    budget: float,
+    lanes: bool,
 ) -> tuple[int, int, int]:
     """(exact, band, degree) for a relative error of `tolerance` in the spectrum.
 
-    The tolerance is relaxed until the `cost` is within the `budget`.
+    The tolerance is relaxed until the `cost` is within the `budget`. `lanes` says whether the form
+    will run with derivatives.
     """
-    errors = [_errors(channel) for channel in channels]
+    tails = [_errors(channel) for channel in channels]
     while True:
-        degree = max(min(int(np.sum(cut > tolerance)), len(cut) - 1) for cut, _ in errors)
+        bands = np.maximum.reduce([np.add.reduce(tail > tolerance, 1) for tail in tails]).tolist()
+        degree = min(sum(map(bool, bands)), len(bands) - 1)
         options = []
         for exact in range(degree + 1):
-            band = max(int(np.sum(tails[exact] > tolerance)) for _, tails in errors)
-            band = band if exact < degree else 0
-            options.append((cost(order, len(channels), others, exact, band, degree), exact, band))
+            band = bands[exact] if exact < degree else 0
+            price = cost(order, len(channels), others, exact, band, degree)
+            options.append((price + _WINDOW[lanes] * (band > 1), exact, band))
         price, exact, band = min(options)
         if price <= budget or degree == 0:
             return exact, band, degree
         tolerance *= 2
 
 
-def _errors(channel: Channel) -> tuple[Array, Array]:
-    """Relative errors without the terms beyond K: `cut[K]`, and beyond lag b `tails[K, b]`."""
+def _errors(channel: Channel) -> Array:
+    """At [K, b], the relative error without the terms beyond K at the lags beyond b."""
     energy, correlation, floor = channel
-    terms = energy[:, None] * np.cumprod(
-        np.broadcast_to(correlation, (len(energy), len(correlation))), axis=0
-    )
-    beyond = np.cumsum(terms[::-1], axis=0)[::-1]
+    terms = energy[:, None] * correlation[None].repeat(len(energy), 0).cumprod(0)
+    beyond = terms[::-1].cumsum(0)[::-1]
     spectrum = 2 * np.fft.rfft(beyond[0], 2 * len(correlation)).real - beyond[0, 0]
-    lowest = max(np.min(np.maximum(spectrum, 0) + floor), 1e-12 * beyond[0, 0], 1e-300)
-    tails = np.sqrt(2 * np.cumsum((beyond[:, :0:-1] / lowest) ** 2, axis=1)[:, ::-1])
-    return tails[:, 0], tails
+    lowest = max((np.maximum(spectrum, 0) + floor).min(), 1e-12 * beyond[0, 0], 1e-300)
+    return np.sqrt(2 * ((beyond[:, :0:-1] / lowest) ** 2).cumsum(1)[:, ::-1])

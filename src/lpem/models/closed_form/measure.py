@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from lpem.models.closed_form.point import ChainPoint
 
 _MAX_LAGS = 8192
+_QUANTILES = np.linspace(0.01, 0.99, 25)
 # Relative error in the spectrum, and the most multiplications a sample that it may cost.
 _POLYNOMIAL = (1e-12, 1e6)
 _PREDICTION = (1e-5, 1e5)
@@ -52,7 +54,7 @@ def form_for(point: ChainPoint, data: Data | None, search: bool = False) -> Form
     ]
     others = layout.sizes[2] * (1 + layout.v.order) + sum(f.order for f in layout.G2)
     scale = len(channels) ** 2
-    exact, band, degree = form.choose(channels, order, others, tolerance, budget * scale)
+    exact, band, degree = form.choose(channels, order, others, tolerance, budget * scale, search)
     if search:  # or a filter that starts white would have no derivative, and stay white
         exact = max(exact, 1)
     if correlated:
@@ -70,21 +72,21 @@ def _measure(point: ChainPoint, channel: int, data: Data | None, degree: int) ->
     layout, values = point.layout, point.values
     lags = min(max(point.w_settling, 64), _MAX_LAGS)
 
-    def power(row: int, order: int) -> Array:
-        b, a = (np.fft.rfft(p, 2 * lags) for p in polynomials(values, row, order))
-        return np.abs(b) ** 2 / np.maximum(np.abs(a) ** 2, 1e-100)
-
-    correlation = np.fft.irfft(power(layout.w.filter_row(channel), layout.w.order))[:lags]
-    v = layout.v
-    floors = [
-        values[v.variance_row(i)] * power(v.filter_row(i), v.order) for i in range(len(v.onsets))
-    ]
-    seen = [
-        floors[target] / np.maximum(power(row, order), 1e-100)
-        for row, order, source, target in layout.G2
-        if source == channel
-    ]
-    floor = np.nan_to_num(np.min(seen, axis=0) if seen else floors[channel])
+    w, v = layout.w, layout.v
+    onward = [one for one in layout.G2 if one.source == channel]
+    filters = [(w.filter_row(channel), w.order)]
+    filters += [(v.filter_row(i), v.order) for i in range(len(v.onsets))]
+    filters += [(one.row, one.order) for one in onward]
+    padded = np.zeros((len(filters), 2, 1 + max(order for _, order in filters)))
+    for pair, (row, order) in zip(padded, filters, strict=True):
+        pair[:, : order + 1] = polynomials(values, row, order)
+    squares = np.abs(np.fft.rfft(padded, 2 * lags)) ** 2
+    power = squares[:, 0] / np.maximum(squares[:, 1], 1e-100)
+    correlation = np.fft.irfft(power[0])[:lags]
+    floors = [values[v.variance_row(i)] * power[1 + i] for i in range(len(v.onsets))]
+    gains = np.maximum(power[1 + len(floors) :], 1e-100)
+    seen = [floors[one.target] / gain for one, gain in zip(onward, gains, strict=True)]
+    floor = np.fmax(np.minimum.reduce(seen) if seen else floors[channel], 0.0)  # NaN: unknown
     energy = _energy(point, channel, data, degree)
     return Channel(energy, correlation / (correlation[0] or 1.0), floor)
 
@@ -97,7 +99,8 @@ def _energy(point: ChainPoint, channel: int, data: Data | None, degree: int) -> 
     if data is not None:
         heads = [experiment.head(8192 // min(len(data), 8)) for experiment in data.experiments[:8]]
         latent = [point.flow(head, lanes=False).signals(True)[:, channel, 0] for head in heads]
-        m = np.quantile(np.concatenate(latent), np.linspace(0.01, 0.99, 25))
+        ranked = np.sort(np.concatenate(latent))
+        m = ranked[np.rint(_QUANTILES * (len(ranked) - 1)).astype(int)]
     elif isinstance(f, Polynomial | Function):
         m = sigma * np.linspace(-2, 2, 9)
     else:  # where f bends, which is the hardest place
@@ -106,10 +109,17 @@ def _energy(point: ChainPoint, channel: int, data: Data | None, degree: int) -> 
         m = (breaks[:, None] + sigma * np.array([-1, 0, 1])).ravel()
     sigma = sigma or 1e-3 * float(np.ptp(m)) or 1.0  # so that a search can leave zero
     if isinstance(f, Polynomial):
-        z, weights = hermite_e.hermegauss(len(c) + degree)
-        basis = hermite_e.hermevander(z, degree) * (weights / weights.sum())[:, None]
+        z, basis = _hermite_rule(len(c), degree)
         h = f.evaluate(m[:, None] + sigma * z, c) @ basis
-        norms = [float(math.factorial(k)) for k in range(1, degree + 1)]
-        return np.append(np.mean(h[:, 1:] ** 2, axis=0) / norms, 0.0)
+        return np.append(np.einsum("ik,ik->k", h, h) / len(m), 0.0)
     columns = Smoothed(f, c[:, None], np.array([sigma**2]), degree).at(m)
-    return np.append(np.mean(columns[:, 1:-1] ** 2, axis=0), max(float(columns[:, -1].mean()), 0.0))
+    columns[:, :-1] **= 2
+    return np.maximum(np.add.reduce(columns[:, 1:]) / len(m), 0.0)
+
+
+@cache
+def _hermite_rule(terms: int, degree: int) -> tuple[Array, Array]:
+    """Nodes, and weights that give a polynomial's Hermite coefficients from 1 to `degree`."""
+    z, weights = hermite_e.hermegauss(terms + degree)
+    norms = np.sqrt([float(math.factorial(k)) for k in range(degree + 1)])
+    return z, (hermite_e.hermevander(z, degree) * (weights / weights.sum())[:, None] / norms)[:, 1:]
