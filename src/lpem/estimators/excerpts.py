@@ -29,7 +29,7 @@ def excerpt(data: Data, samples: int, initial: str, varied: int | None = None) -
             stretches.append(Experiment(e.u[first : first + step], e.y[first : first + step]))
     spread = (np.arange(len(stretches)) * _GOLDEN + 0.5) % 1
     chosen, observed = [], 0.0
-    for k in np.lexsort([spread, firsts, _dullness(stretches)]).tolist():
+    for k in np.lexsort((spread, np.array(firsts), _dullness(stretches))).tolist():
         chosen.append(k)
         observed += np.count_nonzero(stretches[k].y == stretches[k].y) / data.ny
         if observed >= 0.75 * samples:
