@@ -88,13 +88,18 @@ def has_two_stages(estimate: Estimate) -> bool:
 
 
 def split(
-    estimate: Estimate, both: Scores, mean: Scores, size: int | None = None, least: float = 1.0
+    estimate: Estimate,
+    both: Scores,
+    mean: Scores,
+    size: int | None = None,
+    least: float = 1.0,
+    gauge: Gauge | None = None,
 ) -> Split:
     """Compare the scores of OL-WQPEM (`both`) and OE-WQPEM.
 
     `size` fixes the number of directions, and `least` scales what counts as informative.
     """
-    basis, values, first = _directions(estimate, both, mean)
+    basis, values, first = _directions(estimate, both, mean, gauge)
     if size is None:
         shares = np.linalg.svd(mean.R @ basis @ invert(both.R @ basis)[0], compute_uv=False) ** 2
         mixed = ((shares <= _ALL) & (shares >= 1 - _ALL)).any()
@@ -114,14 +119,16 @@ def compared(estimate: Estimate, weight: ModelWeight) -> Split:
     return split(estimate, *_scores(estimate, weight))
 
 
-def _directions(estimate: Estimate, both: Scores, mean: Scores) -> tuple[Array, Array, Array]:
+def _directions(
+    estimate: Estimate, both: Scores, mean: Scores, gauge: Gauge | None = None
+) -> tuple[Array, Array, Array]:
     """All directions, each one standard error of OL-WQPEM long, from the one the mean tells best.
 
     With them come the root of the mean's information along each, and OL-WQPEM's error by block.
     """
     parameters, theta = estimate.model.parameters, estimate.theta
     inside = selection((theta > parameters.lower) & (theta < parameters.upper))
-    gauge = Gauge(*null_directions(estimate.model, estimate.data, estimate.initial))
+    gauge = gauge or Gauge(*null_directions(estimate.model, estimate.data, estimate.initial))
     free = gauge.project(inside, column_scale(both.R))
     free = free @ invert(both.R @ free)[0]  # of unit information
     errors = -both.terms @ free

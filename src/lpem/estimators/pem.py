@@ -65,11 +65,6 @@ def fit_mean(
 
 
 def _mean_from(candidates: list[Estimate], role: str | None, tolerance: float | None) -> Estimate:
-    data, initial = candidates[0].data, candidates[0].initial
-    if role is None and initial == "estimate" and len(data) > 4:
-        # With coloured errors, a pole near 1 gains a few noise variances from each unknown start.
-        # A fit that is only a start must not follow that slope.
-        tolerance = 2.0 * len(data)
     return _best(
         candidates,
         lambda start: start.refined(

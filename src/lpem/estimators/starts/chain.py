@@ -14,13 +14,13 @@ from lpem.estimators.excerpts import excerpt
 from lpem.estimators.starts.noise import with_plain_process_noise
 from lpem.estimators.starts.race import TIE, Entrant, Race
 from lpem.estimators.starts.shapes import Filter, is_stable, is_unknown
-from lpem.estimators.starts.sketches import FIELD, Sketch
+from lpem.estimators.starts.sketches import FIELD, Sketch, alike
 from lpem.estimators.starts.surrogate import Surrogate
 from lpem.estimators.starts.transfer import assigned, transferred
 from lpem.models import gauge
 from lpem.models.chain import Chain
 from lpem.models.point import Infeasible
-from lpem.signals import Data
+from lpem.signals import Array, Data
 
 _SEARCH_SAMPLES = 8192
 _FINAL_SAMPLES = 2**17
@@ -51,11 +51,11 @@ def _searched(model: Chain, data: Data, initial: str) -> Chain:
     if longer and model.links.G1 and surrogate.sketcher.linear_share < 0.8:  # noisy, maybe
         surrogate = Surrogate(model, *excerpt(data, 4 * _SEARCH_SAMPLES, initial))
     field = _field(surrogate)
-    close = [one.model for one in field if one.cost <= 1.03 * field[0].cost + 5 * one.unit]
-    chains = surrogate.distinct(close)[:_FINALISTS]
-    chains += surrogate.without_hidden_modes(chains[0])
+    close = [one for one in field if one.cost <= 1.03 * field[0].cost + 5 * one.unit]
+    fits = [(one.model, one.starts) for one in _distinct(surrogate, close)]
+    fits += [(chain, []) for chain in surrogate.without_hidden_modes(fits[0][0])]
     part, mode = excerpt(data, _FINAL_SAMPLES, initial)
-    finalists = [_finished(transferred(surrogate, chain, data), part, mode) for chain in chains]
+    finalists = [_finished(transferred(surrogate, *fit, data), part, mode) for fit in fits]
     if len(finalists) == 1:
         return finalists[0]
     final = Race()
@@ -74,7 +74,8 @@ def _field(surrogate: Surrogate) -> list[Entrant]:
     # Two blocks of a kind can stand in for each other, and a faint linear part guides badly.
     twins = bool(links.G1 and (links.G2 or surrogate.bent_input))
     consensus = 2 + twins + 2 * (sketcher.linear_share < 0.5)
-    race.run(entered(sketcher.sketches()[:FIELD]), consensus)
+    sketches = sketcher.sketches()[:FIELD]
+    race.run(entered(sketches), consensus)
     # The nonlinearity sharpens the winner's poles and zeros, so sharing them out anew can pay.
     for _ in range(_RESPLITS if sketcher.single_path else 0):
         winner = race.field[0]
@@ -84,9 +85,23 @@ def _field(surrogate: Surrogate) -> list[Entrant]:
             break
     if not surrogate.remembers_its_start(race.field[0].model):
         return race.field
-    exact, best = Race(), surrogate.distinct([one.model for one in race.field])[:_FINALISTS]
-    exact.run(Entrant(one, surrogate.data, surrogate.initial, surrogate.weight) for one in best)
-    return exact.field
+    chains = [one.model for one in _distinct(surrogate, race.field)]
+    chains += map(surrogate.completed, sketches[:_FINALISTS])  # the transient may have misled those
+    race = Race()
+    race.run(Entrant(one, surrogate.data, surrogate.initial, surrogate.weight) for one in chains)
+    return race.field
+
+
+def _distinct(surrogate: Surrogate, field: list[Entrant]) -> list[Entrant]:
+    """The first few of `field`, without those that feed f much as an earlier one does."""
+    if len(field) < 2 or not surrogate.G1:
+        return field[:1]
+    chosen: list[tuple[Entrant, Array]] = []
+    for one in field:
+        x = gauge.inner_signal(one.model, surrogate.data, surrogate.initial)
+        if len(chosen) < _FINALISTS and not any(alike(x, other) for _, other in chosen):
+            chosen.append((one, x))
+    return [one for one, _ in chosen]
 
 
 def _finished(model: Chain, data: Data, initial: str) -> Chain:

@@ -12,7 +12,7 @@ from lpem._core.poles import settling_time
 from lpem.estimators.objective import Objective
 from lpem.models.chain import Chain
 from lpem.models.point import Criterion, Infeasible
-from lpem.signals import Data
+from lpem.signals import Array, Data
 
 #: In noise variances for each thousand samples. The fit itself takes the last steps.
 _TOLERANCE = 0.03
@@ -37,6 +37,11 @@ class Entrant:
         self.cost = math.inf
         #: The noise variance.
         self.unit = math.inf
+
+    @property
+    def starts(self) -> list[Array]:
+        """Each experiment's start state at the best point."""
+        return self._objective.starts
 
     def chase(self, target: float) -> None:
         """Search for as long as the cost might still fall below `target`."""

@@ -17,10 +17,9 @@ from lpem.blocks.tf import TF
 from lpem.estimators.starts.approximation import joined, regress, skipped
 from lpem.estimators.starts.curves import spread_knots
 from lpem.estimators.starts.shapes import Filter, Shape, fitted_row, is_unknown, through
-from lpem.estimators.starts.sketches import Sketch, Sketcher, alike, features, strongest_mix
+from lpem.estimators.starts.sketches import Sketch, Sketcher, features, strongest_mix
 from lpem.estimators.starts.splits import without_cancelled
 from lpem.models.chain import Chain
-from lpem.models.gauge import inner_signal
 from lpem.signals import Array, Data, Experiment
 
 _KNOTS = 9
@@ -135,14 +134,6 @@ class Surrogate:
             v=(Noise(1.0),) * len(offset),
             offset=tuple(Param(f"offset {o}", c) if G2 else c for o, c in enumerate(offset)),
         )
-
-    def distinct(self, chains: list[Chain]) -> list[Chain]:
-        """`chains` without those that feed f much as an earlier one does."""
-        if len(chains) < 2 or not self.G1:
-            return chains[:1]
-        signals = [inner_signal(chain, self.data, self.initial) for chain in chains]
-        twins = [any(alike(x, one) for one in signals[:k]) for k, x in enumerate(signals)]
-        return [chain for chain, twin in zip(chains, twins, strict=True) if not twin]
 
     def without_hidden_modes(self, chain: Chain) -> list[Chain]:
         """`chain` without its slow poles that a zero cancels, or nothing if it has none.

@@ -22,12 +22,13 @@ _SHARES = (np.arange(96) + 0.5) / 96
 _OMEGA = np.linspace(0, np.pi, 65)[1:]
 
 
-def transferred(surrogate: Surrogate, fitted: Chain, data: Data) -> Chain:
+def transferred(surrogate: Surrogate, fitted: Chain, starts: list[Array], data: Data) -> Chain:
     """The user's model with the unknown values of its filters and curves taken from `fitted`.
 
+    `starts` are the start states of that fit, if it has any.
     `data` is all that the fit will see, uncentred: splines are placed over its range.
     """
-    return _Transfer(surrogate, fitted, data).run()
+    return _Transfer(surrogate, fitted, data).run(starts)
 
 
 def assigned(model: Chain, terms: Sequence[Coefficient], wanted: Array) -> Chain:
@@ -48,7 +49,7 @@ class _Transfer:
         self.model = surrogate.model
         self.whole = surrogate.shifted(data)
 
-    def run(self) -> Chain:
+    def run(self, starts: list[Array]) -> Chain:
         for link in ("G1", "G2"):
             for G, H in self._pairs(link):
                 self.model = assigned(self.model, G.den_terms, H.den[1:])
@@ -57,7 +58,7 @@ class _Transfer:
         if not self.found.G1:
             gains = [self._last_curve("f0", j, one, level[j], 1.0) for j, one in enumerate(u.T)]
         else:
-            x = inner_signal(self.fitted, self.whole, self.surrogate.initial)
+            x = self._inner_signal(starts)
             # The surrogate's z is gain · (the user's z) + constant.
             inputs = [Match({}, 1.0, 0.0, 1.0, -mean) for mean in level]
             if self.found.f0:
@@ -69,6 +70,15 @@ class _Transfer:
         for k, (G, H) in enumerate(self._pairs("G2")):
             self.model = assigned(self.model, G.num_terms, gains[k % len(gains)] * H.values[: H.nb])
         return self.model
+
+    def _inner_signal(self, starts: list[Array]) -> Array:
+        """What enters f. The curve is known only there, and behind a slow filter the start counts."""
+        fitted, part = self.fitted, self.surrogate.data
+        if not (starts and len(starts[0]) and self.surrogate.remembers_its_start(fitted)):
+            return inner_signal(fitted, self.whole, self.surrogate.initial)
+        point = fitted.at(fitted.theta(), "estimate")
+        pairs = zip(part, starts, strict=True)
+        return np.concatenate([point.flow(*pair).signals(True)[..., 0] for pair in pairs])
 
     def _pairs(self, link: str) -> list[tuple[TF, TF]]:
         rows = zip(getattr(self.model.links, link), getattr(self.found, link), strict=True)
