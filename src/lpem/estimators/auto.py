@@ -19,7 +19,7 @@ import numpy as np
 
 from lpem.blocks.nonlinear import Polynomial
 from lpem.errors import Infeasible
-from lpem.estimators import pem, roles
+from lpem.estimators import misfit, pem, roles
 from lpem.estimators.estimate import ROUGH, Estimate
 from lpem.estimators.influence import Gauge, Scores, column_scale, invert
 from lpem.estimators.longrun import block_length, hotelling, long_run
@@ -60,20 +60,7 @@ def auto(estimate: Estimate) -> Estimate:
     """OL-WQPEM, then OE-WQPEM where that is a gain."""
     if isinstance(estimate.model, LinearModel) and estimate.model.ny > 1:
         return _output_by_output(estimate, estimate.model)
-    data = estimate.data
-    first = pem.fit_innovations(replace(estimate, method=Criterion.OL_WQPEM.method), _first_stage)
-    if first.main.criterion is not Criterion.OL_WQPEM:  # the data are free of noise
-        return replace(first, method=first.main.criterion.method)
-    if first.data is not data:
-        whole = replace(first, data=data, initial=estimate.initial, starts=None, stages=())
-        with suppress(Infeasible):
-            if second := _shortcut(first, whole):
-                return second
-        first = whole.refined(Criterion.OL_WQPEM, rough_start=False)
-    if has_two_stages(first) and data.observed >= _SAMPLES_PER_PARAMETER * len(first.theta):
-        with suppress(Infeasible):  # the first estimate may lie at the edge of what is feasible
-            return _second_stage(first)
-    return first
+    return misfit.unless_misfit(estimate, _in_stages(estimate))
 
 
 def on_part(estimate: Estimate) -> Estimate:
@@ -144,6 +131,23 @@ def _scores(estimate: Estimate, weight: ModelWeight) -> tuple[Scores, Scores]:
     theta, block = estimate.theta, block_length(sum(map(len, estimate.data)))
     both = Scores.of(estimate.objective(Criterion.OL_WQPEM), theta, block)
     return both, Scores.of(estimate.objective(Criterion.OE_WQPEM, weight), theta, block)
+
+
+def _in_stages(estimate: Estimate) -> Estimate:
+    data = estimate.data
+    first = pem.fit_innovations(replace(estimate, method=Criterion.OL_WQPEM.method), _first_stage)
+    if first.main.criterion is not Criterion.OL_WQPEM:  # the data are free of noise
+        return replace(first, method=first.main.criterion.method)
+    if first.data is not data:
+        whole = replace(first, data=data, initial=estimate.initial, starts=None, stages=())
+        with suppress(Infeasible):
+            if second := _shortcut(first, whole):
+                return second
+        first = whole.refined(Criterion.OL_WQPEM, rough_start=False)
+    if has_two_stages(first) and data.observed >= _SAMPLES_PER_PARAMETER * len(first.theta):
+        with suppress(Infeasible):  # the first estimate may lie at the edge of what is feasible
+            return _second_stage(first)
+    return first
 
 
 def _output_by_output(estimate: Estimate, model: LinearModel) -> Estimate:

@@ -18,6 +18,7 @@ from lpem.estimators.solver import Solution
 from lpem.estimators.subspace import selection
 from lpem.estimators.weights import MatrixWeight, ModelWeight
 from lpem.models.chain import Chain
+from lpem.models.general import GeneralModel
 from lpem.models.point import Criterion
 from lpem.signals import Array
 
@@ -130,7 +131,7 @@ def _beats(one: Estimate, other: Estimate) -> bool:
     """Whether `one` is lower by more than a tie. A tie goes to `other`, unless only `one` ended."""
     likelihood = any(s.role == "main" and s.criterion is Criterion.OL_WQPEM for s in one.stages)
     tie = 0.1 * (1 if likelihood else other.cost) / one.data.observed
-    ended = bool(one.stages) and one.solution.converged and not other.solution.converged
+    ended = one.stages and one.stages[-1].solution.converged > other.stages[-1].solution.converged
     return one.cost < other.cost + (tie if ended else -tie)
 
 
@@ -211,8 +212,8 @@ def _noise_free(estimate: Estimate) -> Estimate | None:
     if not quiet.cost <= limit:  # the data are a mean, and w is part of it
         quiet = replace(estimate, stages=()).refined(Criterion.OE_QPEM, selection(~held))
         quiet = replace(quiet, model=roles.with_theta(model, np.nan_to_num(quiet.theta)))
-    if not isinstance(model, Chain):
-        return fit_noise(quiet)
+    if isinstance(quiet.model, GeneralModel):  # a search would only chase the rounding errors
+        return _with_noise_start(replace(quiet, model=quiet.model.with_guessed(model.params)))
     diagonal = model.parameters.lower >= 0
     return _set_variances(quiet, roles.variances(model) & ~process & diagonal)
 

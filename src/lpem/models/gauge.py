@@ -41,6 +41,8 @@ class _Freedom(NamedTuple):
     terms: Sequence[Coefficient]
     #: A t that is small beside the move's curvature, and large beside rounding.
     step: float = 1e-6
+    #: For a model, a cheaper stand-in for `excess` that has the same value and gradient there.
+    near: Callable[[Chain], Callable[[Chain], float]] | None = None
 
 
 class Centred(NamedTuple):
@@ -83,9 +85,9 @@ def null_directions(model: Model, data: Data, initial: str) -> tuple[Array, Arra
     if isinstance(model, Chain):
         for freedom in _freedoms(model, data, initial):
             direction = _direction(model, freedom, initial)
-            if direction.any() and math.isfinite(freedom.excess(model)):
+            if direction.any() and np.isfinite(gradient := _gradient(model, freedom)).all():
                 directions.append(direction)
-                gradients.append(_gradient(model, freedom))
+                gradients.append(gradient)
     shape = len(directions), len(model.parameters)
     return np.reshape(directions, shape).T, np.reshape(gradients, shape)
 
@@ -121,7 +123,9 @@ def inner_signal(model: Chain, experiments: Iterable[Experiment], initial: str) 
     fixed = [G for row in model.links.G1 for G in row if G.na and not _has_param(G.den_terms)]
     if initial == "estimate" and all(np.abs(G.poles).max() < 1 - 1e-9 for G in fixed):
         initial = "periodic"
-    parts = [model.latent(e, initial) for e in experiments]
+    front = model.front()
+    point = front.at(front.theta(), initial)
+    parts = [point.mean(e).value for e in experiments]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -209,7 +213,11 @@ def _possible_freedoms(model: Chain, data: Data, initial: str) -> Iterator[list[
             pin = f"{_name(model, link, j)} has unit peak gain"
             terms = [c for G in column for c in G.terms]
             move = partial(_scaling, {signal: {j: -1}})
-            yield [_Freedom(pin, move, partial(_log_peak, link, j), terms)]
+            yield [
+                _Freedom(
+                    pin, move, partial(_log_peak, link, j), terms, near=partial(_near_peak, link, j)
+                )
+            ]
     for link, signal in (("f0", "z"), ("f", "s")):
         for i, f in enumerate(getattr(links, link)):
             if isinstance(f.terms[0] if f.terms else 0, Param):
@@ -322,7 +330,16 @@ def _log_spread(data: Data, initial: str, i: int, model: Chain) -> float:
 
 
 def _log_peak(link: str, j: int, model: Chain) -> float:
-    return _log(_peak([row[j] for row in getattr(model.links, link)]))
+    return _near_peak(link, j, model)(model)
+
+
+def _near_peak(link: str, j: int, model: Chain) -> Callable[[Chain], float]:
+    """To first order, a peak's height changes as the gain at its frequency does."""
+    return partial(_log_gain, link, j, _peak([row[j] for row in getattr(model.links, link)]))
+
+
+def _log_gain(link: str, j: int, omega: Array, model: Chain) -> float:
+    return _log(float(_power([row[j] for row in getattr(model.links, link)], omega)[0])) / 2
 
 
 def _at(link: str, i: int, x: float, model: Chain) -> float:
@@ -333,15 +350,19 @@ def _log_lead(link: str, i: int, model: Chain) -> float:
     return _log(abs(float(_filters(getattr(model.links, link))[i].terms[0])))
 
 
-def _peak(filters: Sequence[TF]) -> float:
-    """The largest norm of their responses: on a grid with the poles' angles, then zoomed in."""
-    omega = np.unique(np.concatenate([_OMEGA, *(np.abs(np.angle(G.poles)) for G in filters)]))
+def _power(filters: Sequence[TF], omega: Array) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
-        for _ in range(4):
-            power = sum(np.abs(G.frequency_response(omega)) ** 2 for G in filters)
-            best = int(np.argmax(power))
-            omega = np.linspace(omega[max(best - 1, 0)], omega[min(best + 1, len(omega) - 1)], 65)
-    return math.sqrt(np.max(power))
+        return np.asarray(sum(np.abs(G.frequency_response(omega)) ** 2 for G in filters))
+
+
+def _peak(filters: Sequence[TF]) -> Array:
+    """The ω at which their power is largest: on a grid with the poles' angles, then zoomed in."""
+    omega = np.unique(np.concatenate([_OMEGA, *(np.abs(np.angle(G.poles)) for G in filters)]))
+    for _ in range(4):
+        best = int(np.argmax(_power(filters, omega)))
+        peak = omega[best : best + 1]
+        omega = np.linspace(omega[max(best - 1, 0)], omega[min(best + 1, len(omega) - 1)], 65)
+    return peak
 
 
 def _falls(data: Data, j: int, model: Chain) -> bool:
@@ -397,18 +418,15 @@ def _direction(model: Chain, freedom: _Freedom, initial: str) -> Array:
 
 
 def _gradient(model: Chain, freedom: _Freedom) -> Array:
-    """Central differences of the pin, one-sided at a bound or at the edge of stability."""
-    p = model.parameters
-    gradient, here = np.zeros(len(p)), freedom.excess(model)
+    """Differences of the pin: forward, or backward at a bound or at the edge of stability."""
+    p, excess = model.parameters, freedom.near(model) if freedom.near else freedom.excess
+    gradient, here = np.zeros(len(p)), excess(model)
     for name in {c.name for c in freedom.terms if isinstance(c, Param)}:
         i = p.index[name]
-        step = 1e-7 * (abs(p.values[i]) or 1)
-        ends = [(p.values[i], here)] * 2
-        for k, x in enumerate(
-            np.clip(p.values[i] + np.array([-step, step]), p.lower[i], p.upper[i])
-        ):
-            with suppress(Infeasible):
-                ends[k] = x, freedom.excess(model.valued({name: float(x)}))
-        (low, below), (high, above) = ends
-        gradient[i] = (above - below) / (high - low or 1.0)
+        value, step = float(p.values[i]), 2e-8 * (abs(float(p.values[i])) or 1)
+        for x in (value + step, value - step):
+            if p.lower[i] <= x <= p.upper[i]:
+                with suppress(Infeasible):
+                    gradient[i] = (excess(model.valued({name: x})) - here) / (x - value)
+                    break
     return gradient
