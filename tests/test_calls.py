@@ -122,3 +122,47 @@ def test_diagnostics_look_around_a_long_delay():
     assert lpem.fit(lpem.oe(3, 0, 198), u, y).diagnose()["input"].pvalue > 1e-3
     omega = np.linspace(0, 3, 7)
     assert_allclose(result.frequency_response(result.model.G, omega).phase.value, -200 * omega)
+
+
+@pytest.mark.parametrize("initial", ["zero", "periodic", "estimate"])
+def test_a_simulation_is_the_blocks_in_turn(initial):
+    G = [
+        [TF([0] * 12 + [0.5, 0.2], [1, -0.6]), TF([1], [1, 0.3])],
+        [TF([0, 1]), TF([0.4], [1, -0.8])],
+    ]
+    u = np.column_stack([U, U[::-1] + 1])
+    before = {"zero": 0 * u, "periodic": u, "estimate": 0 * u + u[0]}[initial]
+
+    def mixed(x):
+        return np.column_stack(
+            [sum(signal.lfilter(g.num, g.den, x[:, j]) for j, g in enumerate(row)) for row in G]
+        )
+
+    f, x = Sigmoid(2, 2, 0), np.vstack([before, u])
+    for w in None, Noise(0.0):
+        for model, expected in (
+            (lpem.WienerHammerstein(G, f, G, w=w, v=None, offset=3), mixed(f(mixed(x)))),
+            (lpem.HammersteinWiener(f, G, f, w=w, v=None, offset=3), f(mixed(f(x)))),
+            (lpem.Hammerstein(f, G, v=None, offset=3), mixed(f(x))),
+        ):
+            assert_allclose(model.simulate(u, initial=initial), 3 + expected[300:], atol=1e-7)
+
+
+def test_a_simulation_names_what_it_lacks():
+    model = lpem.Wiener(TF([1], [1, Param("a", -0.5)]), Sigmoid(1, 1, 0), w=Noise(), v=None)
+    assert np.isfinite(model.simulate(U, noise=False)).all()
+    with pytest.raises(ValueError, match=r"no value yet for w\.var"):
+        model.simulate(U)
+    with pytest.raises(ValueError, match="G is unstable"):
+        model.with_params(a=-1.5).simulate(U, noise=False)
+
+
+def test_a_stream_takes_plain_numbers():
+    model = wiener_hammerstein()
+    y = model.simulate(U, rng=0)
+    y[100] = np.nan
+    predictor = lpem.Predictor(model)
+    found = [predictor.update(*pair)[0] for pair in zip(U.tolist(), y.tolist(), strict=True)]
+    assert_allclose(found, model.predict(U, y), atol=1e-12)
+    with pytest.raises(ValueError, match="inf"):
+        predictor.update(np.inf, 0.0)

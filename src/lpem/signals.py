@@ -106,8 +106,8 @@ def as_data(u: Any, y: Any = None) -> Data:
         where = f" (experiment {index})"
         experiments.append(_pair(one_u, one_y, where))
         for name in "uy":
-            got, first = (getattr(experiments[i], name).shape[1] for i in (-1, 0))
-            if got != first:
+            got = getattr(experiments[-1], name).shape[1]
+            if got != (first := getattr(experiments[0], name).shape[1]):
                 raise ValueError(f"{name} has {got} channels{where} but {first} in experiment 0")
     return Data(tuple(experiments), listed=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,13 @@ class Predictor:
 
         One sample is a number, or a vector of channels; a chunk has time as its first axis.
         """
+        plain = isinstance(u, float) and isinstance(y, float) and math.isfinite(u + y)
+        if plain and self._stream is not None and self._model.nu == self._model.ny == 1:
+            try:
+                return self._stream.step(u, y)
+            except Exception:  # a context manager would take longer than the step
+                with naming_the_sample():
+                    raise
         return self._run(u, y, True)
 
     def peek(self, u: Any = None) -> tuple[Any, Any]:

@@ -27,3 +27,11 @@ cdef class Stream:
                 &mean[0, 0], &predicted[0, 0], &var[0, 0, 0], keep,
             )
         return result
+
+    def step(self, double u, double y):
+        """(predicted, var) of `run` for one sample of one input and one output."""
+        cdef double mean, predicted, var
+        if self.nu != 1 or self.ny != 1:
+            raise ValueError(f"the model has {self.nu} inputs and {self.ny} outputs")
+        self.run(&u, &y, 1, &mean, &predicted, &var, True)
+        return predicted, var

@@ -137,7 +137,11 @@ class Sigmoid(Nonlinearity):
     x0 = property(lambda self: float(self.terms[2]))
 
     def evaluate(self, x: Array, c: Array) -> Array:
-        return c[0] / 2 * np.tanh(c[1] / 2 * (x - c[2]))
+        y = x - c[2]
+        y *= c[1] / 2
+        y = np.tanh(y, out=y if y.ndim else None)  # a long signal would spend its time on copies
+        y *= c[0] / 2
+        return y
 
     def gradient(self, x: Array, c: Array) -> Array:
         L, k, x0 = c

@@ -24,6 +24,7 @@ TOLERANCE = 1e-6
 
 RIDGE = 1e-10  # with unit columns, a singular value below this is a null direction
 _FLAT = 1e-3  # and one below this may belong to a valley that Gauss-Newton misjudges
+_KINK = 0.02  # the squared length, in standard errors, of a step that only a kink makes fail
 _WINDOW = 10  # iterations over which progress is measured
 _LONG = 80_000
 _ROUNDING = 8 * float(np.finfo(float).eps)
@@ -59,6 +60,8 @@ class Search:
     precision, signal : float
         The relative error of the residuals' computation, and the norm of what they are the
         differences of. Once a step fails, a decrease that this error hides counts as none.
+    rough : bool
+        The value is an average over realisations, each of which may have kinks.
     report : callable, optional
         Called with the value after each iteration.
     """
@@ -77,10 +80,11 @@ class Search:
         likelihood: bool = False,
         precision: float = 1e-9,
         signal: float = 0.0,
+        rough: bool = False,
         report: Callable[[float], None] | None = None,
     ) -> None:
         self.evaluate, self.lower, self.upper, self.report = evaluate, lower, upper, report
-        self.max_iter, self.spent = max_iter, spent
+        self.max_iter, self.spent, self.rough = max_iter, spent, rough
         self.tolerance, self.samples = tolerance, samples
         self.likelihood, self.precision, self.signal = likelihood, precision, signal
         #: The gain over a window of iterations, in noise variances, that is no progress.
@@ -121,6 +125,9 @@ class Search:
             self.judge()
             return self.at
         self._accept_below(self.resolution())
+        if self.rough and np.sum((self.at.R @ (theta - self.theta)) ** 2) < _KINK * self.unit:
+            # What the slope of one realisation at a kink promises, no step collects.
+            self._accept_below(len(theta) * self.unit)
         return at
 
     def judge(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -92,7 +93,11 @@ class Chain(Model):
         links = Links._make([link and changed(link) for link in self.links])
         parameters = self.parameters.valued(values)
         return self._copy(
-            layout=self.layout, links=links, terms=tuple(terms), parameters=parameters
+            layout=self.layout,
+            noise_only=self.noise_only,
+            links=links,
+            terms=tuple(terms),
+            parameters=parameters,
         )
 
     @cached_property
@@ -122,12 +127,27 @@ class Chain(Model):
         return vars(self._copy(_parts={}))
 
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> ChainPoint:
+        if theta is self.parameters.values and directions is self.form is None and self._lasting:
+            return self._own_point(theta, initial)
         return ChainPoint(self, theta, initial, directions)
+
+    @property
+    def _lasting(self) -> bool:
+        """False for a user's f, which is tabulated where the data reach, and may change."""
+        return not any(isinstance(f, Function) for f in self.links.f)
+
+    def _own_point(self, theta: Array, initial: str) -> ChainPoint:
+        point = self._kept.get(initial)
+        if point is None:
+            point = ChainPoint(self._copy(form=None), theta, initial, None)
+            if self._lasting:
+                self._kept[initial] = point
+        return point
 
     def theta(self, optional: NDArray[np.bool_] | None = None) -> Array:
         """The current values. An unknown offset counts as 0, and `optional` ones may be NaN."""
         theta = self.parameters.values
-        if np.isnan(theta).any():
+        if math.isnan(sum(theta.tolist())):
             theta = theta.copy()
             for p in self.links.offset:
                 if isinstance(p, Param) and p.automatic and p.value is None:
@@ -140,15 +160,9 @@ class Chain(Model):
     def point(self, data: Data, initial: str | None = None) -> ChainPoint:
         model = self.adapted(data)
         initial = self.check_initial(initial)
-        point = model._kept.get(initial)
-        if point is None:
-            plain = model._copy(form=None)
-            point = plain.at(model.theta(model.noise_only), initial)
-            # A user's function is tabulated where the data reach, and may change between calls.
-            if any(isinstance(f, Function) for f in model.links.f):
-                point.data = data
-            else:
-                model._kept[initial] = point
+        point = model._kept.get(initial) or model._own_point(model.theta(model.noise_only), initial)
+        if initial not in model._kept:
+            point.data = data
         return point
 
     def frozen(self, theta: Array, data: Data, initial: str) -> Self:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lpem._core.filtering import add_filtered
 from lpem._core.poles import settling_time
 from lpem.blocks.noise import Noise
+from lpem.blocks.nonlinear import Function, Nonlinearity
+from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
+from lpem.models.closed_form.layout import Matrix
 from lpem.models.closed_form.point import NEVER
 from lpem.models.point import Infeasible
 from lpem.signals import Array, Experiment
@@ -22,58 +25,69 @@ _MAX_LEAD = 2**23  # samples before the record in which a filter reaches its ste
 
 
 class Simulation:
-    """A chain at its current values, with all that does not depend on the input or the draws."""
+    """A chain at its current values, with all that does not depend on the input or the draws.
+
+    From rest, each block runs in turn. Any other start needs a point, which gives the input of f
+    if noise joins it there, and else the whole output but v.
+    """
 
     def __init__(self, model: Chain, initial: str, noise: bool) -> None:
-        links, quiet = model.links, model.quiet()
-        if noise:
-            model.theta()
-        self._point = quiet.at(quiet.theta(), initial)
+        links = model.links
+        if None in model.params.values():  # without noise, that of w and v needs no values
+            (model if noise else model.quiet()).theta()
         self._w, self._v = (_sources(link if noise else ()) for link in (links.w, links.v))
-        self._curves = []
-        if links.f and (self._w or initial == "zero"):  # else the quiet chain's mean is all
-            self._curves = [(f, f.values) for f in links.f]
-            settling = self._point.settling[1]
-            lead = quiet.layout.postponed + (0 if settling == NEVER else min(settling, _MAX_LEAD))
-            self._lead = 0 if initial == "zero" else lead
-            self._G2 = [[_Filter.of(G) for G in row] for row in links.G2]
-            self._offset = self._point.values[quiet.layout.offset :][: len(links.offset)]
-            front = model.front()
+        self._point, self._lead, self._whole = None, 0, initial != "zero" and not self._w
+        if initial != "zero":
+            quiet = model.quiet()
+            self._point = quiet.at(quiet.theta(), initial)
+            if self._whole:
+                return
+            settling, front = self._point.settling[1], model.front()
+            self._lead = quiet.layout.postponed + (settling != NEVER) * min(settling, _MAX_LEAD)
             self._point = front.at(front.theta(), initial)
+        self._f0, self._f = ([(f, f.values) for f in link] for link in (links.f0, links.f))
+        self._G1, self._G2 = (_bank(getattr(links, G), model.roles[G]) for G in ("G1", "G2"))
+        self._offsets = [0.0 if math.isnan(c) else c for c in map(float, links.offset)]
 
     def __call__(self, experiment: Experiment, rng: np.random.Generator | None) -> Array:
         """y (N, ny). Only a simulation without noise can do without `rng`."""
-        y = self._point.flow(experiment).signals()[..., 0]
-        if self._curves:
-            y = self._through_f(y, rng)
-        if rng is not None:
-            for source in self._v:
-                source.add_to(y, len(y), rng)
+        samples = len(experiment)
+        if self._point is not None:
+            y = self._point.flow(experiment).signals()[..., 0]
+            if not self._whole:
+                y = self._from_f(self._with_lead(y, self._point.initial), samples, rng)
+        elif self._G1:
+            x = _mixed(self._G1, self._static(self._f0, experiment.u), samples, [0] * len(self._G1))
+            y = self._from_f(x, samples, rng)
+        else:
+            y = _mixed(self._G2, self._static(self._f0, experiment.u), samples, self._offsets)
+        for source in self._v:
+            source.add_to(y, samples, rng)
         return y
 
-    def _through_f(self, x: Array, rng: np.random.Generator | None) -> Array:
-        samples = len(x)
-        if self._lead:
-            before = np.arange(-self._lead, 0)
-            mode = "wrap" if self._point.initial == "periodic" else "clip"
-            x = np.concatenate([x.take(before, axis=0, mode=mode), x])  # type: ignore[call-overload]
-        if rng is not None:
-            for source in self._w:
-                source.add_to(x, samples, rng)
-        z = [f.evaluate(x[:, i], values) for i, (f, values) in enumerate(self._curves)]
-        for (f, _), values in zip(self._curves, z, strict=True):
-            if np.isnan(values).any():
-                sample = max(int(np.isnan(values).argmax()) - self._lead, 0)
+    def _with_lead(self, x: Array, initial: str) -> Array:
+        before = np.arange(-self._lead, 0)
+        return np.concatenate([x[before % len(x) if initial == "periodic" else 0 * before], x])
+
+    def _from_f(self, x: Array, samples: int, rng: np.random.Generator | None) -> Array:
+        for source in self._w:
+            source.add_to(x, samples, rng)
+        z = self._static(self._f, x)
+        if self._G2:
+            return _mixed(self._G2, z, samples, self._offsets)
+        for values, offset, column in zip(z, self._offsets, x.T, strict=True):
+            np.add(values, offset, out=column)
+        return x
+
+    def _static(self, curves: list[tuple[Nonlinearity, Array]], x: Array) -> list[Array]:
+        """The channels of x, through the curves if there are any."""
+        channels = [x[:, i] for i in range(x.shape[1])]
+        for i, (f, values) in enumerate(curves):
+            channels[i] = f.evaluate(channels[i], values)
+            if isinstance(f, Function) and not (finite := np.isfinite(channels[i])).all():
+                sample = max(int(finite.argmin()) - self._lead, 0)
                 raise Infeasible(f"the function in {f!r} is not finite at sample {sample}")
-        y = np.empty((samples, len(self._offset)))
-        for i, offset in enumerate(self._offset):
-            if self._G2:
-                y[:, i] = offset
-                for G, values in zip(self._G2[i], z, strict=True):
-                    add_filtered(G.b, G.a, values, y[:, i], G.delay)
-            else:
-                np.add(z[i], offset, out=y[:, i])
-        return y
+        return channels
 
 
 class _Filter(NamedTuple):
@@ -83,7 +97,25 @@ class _Filter(NamedTuple):
 
     @classmethod
     def of(cls, G: TF, gain: float = 1.0) -> _Filter:
-        return cls(gain * G.values[: G.nb], G.den, G.delay)
+        return cls(np.array([gain * float(c) for c in G.num_terms]), G.den, G.delay)
+
+
+def _bank(matrix: Matrix, name: str) -> list[list[_Filter]]:
+    for G in (G for row in matrix for G in row):
+        if Param in map(type, G.den_terms) and settling_time(G.den) < 0:
+            raise Infeasible(f"{name} is unstable: it has a pole on or outside the unit circle")
+    return [[_Filter.of(G) for G in row] for row in matrix]
+
+
+def _mixed(bank: list[list[_Filter]], z: list[Array], samples: int, levels: list[Any]) -> Array:
+    """The last `samples` outputs of a linear block, each about its level."""
+    y = np.empty((samples, len(levels)))
+    for i, level in enumerate(levels):
+        column = y[:, i]
+        column.fill(level)
+        for G, values in zip(bank[i] if bank else (), z, strict=True):
+            add_filtered(G.b, G.a, values, column, G.delay)
+    return y
 
 
 class _Source:
@@ -106,7 +138,7 @@ class _Source:
             taps = max(H.delay + len(H.b) - 1 for H in self._filters)
             self._early = min(max(times), _MAX_LEAD) + taps
 
-    def add_to(self, signal: Array, samples: int, rng: np.random.Generator) -> None:
+    def add_to(self, signal: Array, samples: int, rng: Any) -> None:
         """The last `samples` rows of `signal` are the record."""
         count = samples if self._early is None else self._early + len(signal)
         e = rng.standard_normal((count, len(self._filters)))
