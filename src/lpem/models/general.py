@@ -18,7 +18,8 @@ from lpem.models.point import Jet, Point, Prediction
 from lpem.signals import Array, Data, Experiment
 
 T = TypeVar("T")
-_WHOLE = 24_000
+_WHOLE = 24_000  # samples up to which users' functions get only whole records
+_ROUNDING = 1e-10
 
 
 class GeneralModel(Model):
@@ -159,8 +160,10 @@ class GeneralPoint(Point):
         self, experiment: Experiment, start: Array | None, by_state: bool, sequential: bool
     ) -> tuple[Jet, Jet]:
         start = self._start(experiment, start)
-
-        value = _errors(experiment.y, *self._moments(experiment, start), sequential)
+        y = experiment.y
+        value = _errors(y, *self._moments(experiment, start), sequential)
+        if self.directions.size and value[1].max() < _ROUNDING**2 * np.nan_to_num(y * y).mean():
+            raise Infeasible("the noise is as small as the rounding errors of y")
         # In units of the error's deviation, e and λ weigh alike in the choice of a step.
         scale = np.array([np.sqrt(value[1]), value[1]])
 

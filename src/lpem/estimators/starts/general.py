@@ -56,7 +56,7 @@ def noise_start(
     if not guessed or not model.has_covariance:
         return model
     judge = _Judge(model, data, initial, starts)
-    spread = max(judge.cost(theta), 1e-26 * judge.power) / max(judge.data.observed, 1)
+    spread = max(judge.cost(theta), 1e-16 * judge.power) / max(judge.data.observed, 1)
     scales = np.array([*10.0 ** np.arange(-3, 2), 0.3, -0.3])
     # One that is still zero may keep Σ singular, whatever the others are.
     for i in sorted(guessed, key=lambda i: parameters.upper[i] < np.inf) * min(len(guessed), 2):
