@@ -22,7 +22,7 @@ cdef class Table:
     cdef double* centres
     cdef double* rates    # 1 / half width
     cdef double* jets     # [cell][column][vector of the jet][power]
-    cdef double* values   # [cell][column][power]: the coefficients without their lanes
+    cdef double* values   # [cell][power][column]: the coefficients without their lanes
     cdef double* slopes   # the same, times the power
     cdef double* work
     cdef int* guide       # the first cell that meets each of `bins` equal intervals
@@ -71,7 +71,7 @@ cdef class Table:
                 for i in range(self.stride // WIDTH):
                     jets[i * n + d] += c * (<const vec*>(parts + j * self.stride))[i]
         for d in range(n):
-            self.values[row + d], self.slopes[row + d] = first(jets[d]), d * first(jets[d])
+            self.put_value(cell, column, d, first(jets[d]))
 
     cdef void straighten(self, int cell) noexcept nogil:
         """Make an outer cell straight, or flat: rounding must not grow along it."""
@@ -91,7 +91,7 @@ cdef class Table:
                     if d > 1 or fabs(jet[WIDTH]) <= 1e-12 * largest:
                         jet[d * WIDTH] = 0
                     if lane == 0:
-                        self.values[row + d] = self.slopes[row + d] = jet[d * WIDTH]
+                        self.put_value(cell, k, d, jet[d * WIDTH])
 
     cdef int allocate(self, int cells, int columns, int degree, int lanes) except -1:
         cdef size_t rows = <size_t>cells * columns * (degree + 1)
@@ -105,12 +105,15 @@ cdef class Table:
         self.tops[cells - 1], self.rates[0] = INFINITY, 1
         return 0
 
-    cdef inline void put(
-        self, Py_ssize_t column, int power, const double* jet, int size
-    ) noexcept nogil:
+    cdef inline void put_value(self, int cell, int column, int power, double c) noexcept nogil:
+        cdef Py_ssize_t at = (<Py_ssize_t>cell * (self.degree + 1) + power) * self.columns + column
+        self.values[at], self.slopes[at] = c, power * c
+
+    cdef inline void put(self, int column, int power, const double* jet, int size) noexcept nogil:
+        """Set a coefficient of the first cell."""
         cdef int i, n = self.degree + 1
         cdef double* start = self.jets + column * n * self.stride + power * WIDTH
-        self.values[column * n + power], self.slopes[column * n + power] = jet[0], power * jet[0]
+        self.put_value(0, column, power, jet[0])
         for i in range(size):
             start[i // WIDTH * WIDTH * n + i % WIDTH] = jet[i]
 
@@ -163,14 +166,38 @@ cdef class Table:
         return export(out, count * self.columns, stride, lanes).reshape(count, self.columns, -1)
 
 
+cdef inline void horner(
+    const double* c, Py_ssize_t columns, int degree, const Py_ssize_t* starts, const double* x,
+    double* out, int count,
+) noexcept nogil:
+    """A vector of columns at each x, from the coefficients [power][column] at each of `starts`."""
+    cdef Py_ssize_t t, d
+    cdef double total
+    cdef vec totals
+    if degree < 0:
+        memset(out, 0, count * sizeof(vec))
+    elif columns == 1:
+        for t in range(count):
+            total = c[starts[t] + degree]
+            for d in range(degree - 1, -1, -1):
+                total = total * x[t] + c[starts[t] + d]
+            out[t * WIDTH] = total
+    else:
+        for t in range(count):
+            totals = (<const vec*>(c + starts[t] + degree * columns))[0]
+            for d in range(degree - 1, -1, -1):
+                totals = totals * x[t] + (<const vec*>(c + starts[t] + d * columns))[0]
+            (<vec*>out)[t] = totals
+
+
 cdef inline void look_up(
     Table table, int degree, int stride, int active, const double* m, Py_ssize_t m_step,
     double* out, Py_ssize_t out_step, int count,
 ) noexcept nogil:
     # Short loops, one for each link of the chain cell → slope → jet, let samples overlap.
     cdef Py_ssize_t t, k, d, group, cell = 0, width = table.stride, row = degree + 1
-    cdef Py_ssize_t rows = table.columns * row
-    cdef double x, position, total, last = table.bins - 1
+    cdef Py_ssize_t columns = table.columns, rows = columns * row
+    cdef double x, position, last = table.bins - 1
     cdef vec jet, keep
     cdef const double* c
     cdef const double* tops = table.tops
@@ -178,6 +205,7 @@ cdef inline void look_up(
     cdef double places[BATCH]
     cdef double rates[BATCH]
     cdef double slopes[BATCH]
+    cdef double found[BATCH * WIDTH]
     for t in range(count):
         x = m[t * m_step]
         if table.cells > 1:
@@ -189,21 +217,19 @@ cdef inline void look_up(
                 cell += 1
         starts[t], rates[t] = cell * rows, table.rates[cell]
         places[t] = (x - table.centres[cell]) * rates[t]
-    for k in range(table.columns):
+    for k in range(columns):
+        if k % WIDTH == 0:  # the values of a vector of columns, or else their slopes
+            if stride == 1:
+                horner(table.values + k, columns, degree, starts, places, found, count)
+            else:
+                c = table.slopes + k + columns
+                horner(c, columns, degree - 1, starts, places, found, count)
         if stride == 1:
             for t in range(count):
-                c = table.values + starts[t] + k * row
-                total = c[degree]
-                for d in range(degree - 1, -1, -1):
-                    total = total * places[t] + c[d]
-                out[t * out_step + k] = total
+                out[t * out_step + k] = found[t * WIDTH + k % WIDTH]
             continue
         for t in range(count):
-            c = table.slopes + starts[t] + k * row
-            total = c[degree]
-            for d in range(degree - 1, 0, -1):
-                total = total * places[t] + c[d]
-            slopes[t] = total * rates[t]
+            slopes[t] = found[t * WIDTH + k % WIDTH] * rates[t]
         for group in range(active // WIDTH):
             keep = (1.0 - ZERO) if group else (1.0 - ONE)
             for t in range(count):
