@@ -19,7 +19,7 @@ def lattice(
     cdef double[::1] out = result
     for i in range(centres.shape[0] + 1):
         k = above if i == centres.shape[0] else -below
-        if i < centres.shape[0] and reached >= centres[i] + k:
+        if i < centres.shape[0] and reached - centres[i] >= k:
             k = <int>min(reached - centres[i], above) + 1
         for k in range(k, above + 1):
             reached = INFINITY if i == centres.shape[0] else centres[i] + k
