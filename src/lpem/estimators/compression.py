@@ -70,6 +70,18 @@ class Preconditioner(NamedTuple):
             U[np.ix_(live, live)] = axes * values * norms[live]
         return cls(T, U)
 
+    def resolves(self, R: Array) -> bool:
+        """Whether T leaves R well conditioned, except where its own R had lost rank already."""
+        live = R.any(axis=0)
+        if not live.any():
+            return True
+        U = self.U[np.ix_(live, live)]
+        lost = np.linalg.svd(U / np.linalg.norm(U, axis=0), compute_uv=False) < 10 * _FLOOR
+        values = np.linalg.svd(R @ self.T[:, live], compute_uv=False)
+        middle = np.median(values)
+        astray = (values <= 1e-2 * middle) | (values > 1e2 * middle)
+        return bool(np.count_nonzero(astray) <= np.count_nonzero(lost))
+
     def blurs(self, R: Array) -> bool:
         """Whether a column of R has shrunk so far that mixing it with others drowned it."""
         mixed = np.count_nonzero(self.U, axis=0) > 1

@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lpem.estimators.compression import Factor, factor
-from lpem.estimators.pieces import Pieces
+from lpem.estimators.pieces import Pieces, originals
 from lpem.estimators.states import WIDTH, Shares, States, anchored, heads, measured, settle
 from lpem.estimators.terms import Terms, finite
 from lpem.estimators.weights import Errors, MatrixWeight, ModelWeight
@@ -34,24 +34,24 @@ from lpem.signals import Array, Data
 
 #: In standard errors, the bias is about √(experiments / their length) for each entry of the state.
 #: It is left alone with fewer experiments than `_FEWEST`, or a length over `_SHORT` times as large.
-_FEWEST, _SHORT = 8, 200
+_FEWEST, _SHORT = 5, 200
 _MARGIN = 3.0  # the prior's standard deviation over that of the states
 #: The share of the whole experiments' information that is kept in any direction, and of their sum
 #: of squares. Less is left only by noise, or by a prior that outweighs the errors.
 _LEAST = 0.02
 
 # Kept while the data live, so that they are cut, and sent to any workers, only once.
-_PIECES: WeakKeyDictionary[Data, dict[int, Pieces]] = WeakKeyDictionary()
+_PIECES: WeakKeyDictionary[Data, dict[tuple[int, bool], Pieces]] = WeakKeyDictionary()
 
 
 def applies(model: Model, data: Data, initial: str) -> bool:
     """Whether the start states of a chain leave a bias to speak of."""
     return (
-        len(data) >= _FEWEST
+        originals(data) >= _FEWEST
         and initial == "estimate"
         and isinstance(model, Chain)
         and model.layout.sizes[3] > 0
-        and data.observed <= _SHORT * data.ny * len(data) ** 2
+        and data.observed <= _SHORT * data.ny * len(data) * originals(data)
     )
 
 
@@ -62,13 +62,16 @@ class Jackknife(Terms):
     tolerance = 1e-3
 
     def __init__(
-        self, model: Model, data: Data, errors: Errors, penalty: Array | None, workers: Workers
+        self, model: Chain, data: Data, errors: Errors, penalty: Array | None, workers: Workers
     ) -> None:
         super().__init__(data, "estimate", errors, penalty, workers)
-        known, dead_time = _PIECES.setdefault(data, {}), model.dead_time("estimate")
-        if dead_time not in known:
-            known[dead_time] = Pieces(data, dead_time)
-        pieces = self.pieces = known[dead_time]
+        stationary = all(
+            one.initial != "zero" or one.white for one in model.links.w + model.links.v
+        )
+        known, key = _PIECES.setdefault(data, {}), (model.dead_time("estimate"), stationary)
+        if key not in known:
+            known[key] = Pieces(data, *key)
+        pieces = self.pieces = known[key]
         self.experiments, self.samples = pieces.experiments, pieces.samples
         weight = errors.weight and _weight(pieces, errors.weight)
         self.errors = Errors(errors.criterion, weight, errors.prefilter, pieces.since)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from lpem.blocks.tf import TF
-from lpem.errors import NotPositiveDefinite
+from lpem.errors import Infeasible, NotPositiveDefinite
 from lpem.estimators import jackknife
-from lpem.estimators.compression import Preconditioner
+from lpem.estimators.compression import Preconditioner, factor
 from lpem.estimators.descent import Descent
 from lpem.estimators.roles import noise_only, variances, with_theta
 from lpem.estimators.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, Stop, solve
 from lpem.estimators.states import States
 from lpem.estimators.subspace import Subspace, across, selection
-from lpem.estimators.terms import Terms, Total
+from lpem.estimators.terms import Terms, Total, finite
 from lpem.estimators.weights import Errors, MatrixWeight, ModelWeight
 from lpem.models import gauge
 from lpem.models.base import Model
@@ -29,8 +30,10 @@ from lpem.parallel import Workers
 from lpem.signals import Array, Data
 
 _PATIENCE = 30  # trials between looks at whether the noise filters are invertible
-_WALLS = 100  # trials without a covariance, after which its approximation is renewed
+_WALLS = 10  # trials without a covariance, after which its approximation is renewed
 _ROUNDS = 8  # solver runs, each with the approximations and the states' prior renewed
+_SAMPLE = 1024
+_LONG = 8 * _SAMPLE  # samples from which a look at a sample pays, as it spares a pass
 _IN_TURN = Workers()
 
 
@@ -72,7 +75,7 @@ class Objective:
         self.errors = Errors(criterion, weight, prefilter)
         self.basis, self.origin, self.penalty = basis, origin, penalty
         self._terms = Terms(data, initial, self.errors, penalty, workers)
-        if jackknife.applies(model, data, initial):
+        if isinstance(model, Chain) and jackknife.applies(model, data, initial):
             self._terms = jackknife.Jackknife(model, data, self.errors, penalty, workers)
         self.samples, self.likelihood = self._terms.samples, self._terms.likelihood
         self._last: Total | None = None
@@ -253,14 +256,20 @@ class Objective:
         null = null[:, null.any(axis=0) & ~null[~searched].any(axis=0)]
         if not null.size or np.count_nonzero(basis) != basis.shape[1]:
             return basis
-        criterion = Criterion.OE_QPEM if self.errors.weight else self.criterion
-        sample = self.data.experiments[0].head(1024)
-        gram = model.at(theta, self.initial, basis).sums(sample, criterion).gram
+        gram = self._sampled_gram(theta, basis)
         scale = np.sqrt(gram.diagonal())
         bounded = np.isfinite(model.parameters.lower) | np.isfinite(model.parameters.upper)
         movable = (scale > 0) & (bounded @ basis == 0)
         normals = gauge.sections(model, null, basis @ gram @ basis.T) @ basis
         return across(basis, normals, np.where(scale > 0, scale, 1.0), movable)
+
+    def _sampled_gram(self, theta: Array, basis: Array) -> Array:
+        """The Gram matrix of about `_SAMPLE` samples, without weight or start states."""
+        first = self.data.experiments[: math.ceil(_SAMPLE / len(self.data.experiments[0]))]
+        criterion = Criterion.OE_QPEM if self.errors.weight else self.criterion
+        point = self.model.at(theta, self.initial, basis)
+        sums = point.stack([e.head(_SAMPLE) for e in first], criterion).sums
+        return finite(np.add.reduce(sums)[1:, 1:])
 
     def _signal(self) -> float:
         """About ‖y − ȳ‖, where the residuals are in the units of y."""
@@ -276,10 +285,16 @@ class Objective:
         with np.errstate(all="ignore"):
             self._prepare(theta, rough=not terms.monotone)
             evaluate = partial(terms.total, self.model, theta, basis, block=block)
-            total = evaluate(None, self._states)
-            loose = terms.unsettled(total) > terms.unit(total.at.value)
-            if loose or total.pivot < 1e-3:
-                frame = Preconditioner.inverting(total.at.R) if total.pivot < 1e-3 else None
-                total = evaluate(frame, self._states, settled=loose)
+            frame = None
+            if self.samples >= _LONG and basis.shape[1] > 1 and isinstance(self.model, Chain):
+                with suppress(Infeasible):
+                    _, R, pivot = factor(np.zeros(basis.shape[1]), self._sampled_gram(theta, basis))
+                    frame = Preconditioner.inverting(R) if pivot < 1e-2 else None
+            total = evaluate(frame, self._states)
+            loose = not terms.monotone and terms.unsettled(total) > terms.unit(total.at.value)
+            if total.pivot < 1e-3 and not (total.frame and total.frame.resolves(total.at.R)):
+                total = evaluate(Preconditioner.inverting(total.at.R), self._states, settled=loose)
+            elif loose:
+                total = evaluate(frame, self._states, settled=True)
         self._last = total
         return total

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,19 +13,35 @@ _HALVED = 96  # the mean length up to which a head is too much to spend
 _POOLED = 4096
 
 
-class Pieces:
-    """All experiments, then their heads or first halves, then any second halves."""
+@dataclass(frozen=True, eq=False)
+class Replicas(Data):
+    """Simulated copies of one set of experiments, which are to be treated as that set would be."""
 
-    def __init__(self, data: Data, dead_time: int) -> None:
+    copies: int = 1
+
+
+def originals(data: Data) -> int:
+    """The number of experiments, not counting replicas."""
+    return len(data) // data.copies if isinstance(data, Replicas) else len(data)
+
+
+class Pieces:
+    """All experiments, then their heads or first halves, then any second halves.
+
+    A second half is like a fresh experiment only if the noise is `stationary`.
+    """
+
+    def __init__(self, data: Data, dead_time: int, stationary: bool) -> None:
         whole = data.experiments
         seen = [np.flatnonzero(~np.isnan(e.y).all(axis=1)) for e in whole]
         owners = [i for i, rows in enumerate(seen) if len(rows) > 1]
         lengths = np.array([len(seen[i]) for i in owners], dtype=np.intp)
         # What the head leaves of b falls with its length, and matters more with more experiments.
-        kept = np.clip(lengths // 4, 1, round(8 * len(whole) ** (1 / 3)))
+        kept = np.clip(lengths // 4, 1, round(8 * originals(data) ** (1 / 3)))
         cuts = [int(seen[i][n]) for i, n in zip(owners, kept, strict=True)]
-        halves = lengths.sum() <= _HALVED * len(owners) or _lively([whole[i] for i in owners], cuts)
-        if halves:
+        short = lengths.sum() <= _HALVED * len(owners)
+        halves = (short and stationary) or _lively([whole[i] for i in owners], cuts)
+        if halves or short:
             cuts = [int(seen[i][len(seen[i]) // 2]) for i in owners]
         #: The number of experiments, those of them that are cut, and whether that is in halves.
         self.halves = bool(halves)
@@ -66,6 +83,8 @@ class Pieces:
 
 def _lively(experiments: list[Experiment], cuts: list[int]) -> bool:
     """Whether u or y varies more in the heads than after them, as in step or release tests."""
+    if not experiments:
+        return False
     lengths = np.array([len(e) for e in experiments])
     first = np.cumsum(lengths) - lengths
     edges = np.column_stack([first, first + cuts]).ravel()

@@ -20,7 +20,7 @@ from lpem._core.schur import complement
 from lpem.errors import Infeasible
 from lpem.estimators.weights import Errors, Index
 from lpem.models.point import Criterion, Point
-from lpem.signals import Array, Experiment
+from lpem.signals import Array, Data, Experiment
 
 #: The prior's standard deviation, in units of `spread`.
 WIDTH = 10.0
@@ -137,20 +137,24 @@ def settle(
             unit = np.add.reduce(least, where=least < np.inf) / observed
             states = states._replace(stiffness=np.full(len(fit), unit / WIDTH**2))
         reduced, slope, gain = complement(best, states.spread, states.stiffness, states.z)
-        enough = tolerance * WIDTH**2 * states.stiffness + 1e-12 * np.abs(fit)
-        (active,) = (gain * length > enough).nonzero()
+        expected, units = reduced[:, 0, 0], WIDTH**2 * states.stiffness
+        value, going = expected + gain, gain * length > tolerance * units + 1e-12 * np.abs(fit)
+        if tries > 1:  # one that is behind goes on only while it promises a better valley
+            lead = np.concatenate([np.minimum.reduce(value.reshape(tries, -1))] * tries)
+            going &= (value == lead) | (expected < lead - units)
+        (active,) = going.nonzero()
         if not len(active):
             break
         moved = states.at(states.z + length[:, None] * slope[:, 0])
         # Where the errors are linear in the state, a step gains just what it promises. One that
         # leaves most of the residuals leaves the stiffness fit to use.
         if linear and (errors.criterion is Criterion.OL_WQPEM or (2 * gain < fit).all()):
-            return moved, reduced[:, 0, 0] - moved.prior
+            return moved, expected - moved.prior
         chosen = experiments
         if len(active) < len(experiments):
             moved, chosen = moved.part(active), [experiments[i] for i in active.tolist()]
         trial = measured(point, errors, chosen, moved)
-        better = trial[:, 0, 0] + moved.prior < (reduced[:, 0, 0] + gain)[active]
+        better = trial[:, 0, 0] + moved.prior < value[active]
         taken, z = active[better], states.z.copy()
         best[taken], z[taken] = trial[better], moved.z[better]
         length[active] = np.minimum(length[active] * np.where(better, 2.0, 0.25), 1.0)
@@ -224,3 +228,20 @@ def anchored(
     # Where the data insist on a state far outside the prior, the prior gives way.
     excess = np.maximum(np.add.reduce(states.z**2, 1) / (3 * WIDTH) ** 2, 1.0)
     return states._replace(stiffness=unit / WIDTH**2 / excess)
+
+
+def as_simulated(point: Point, errors: Errors, data: Data, copies: int) -> States:
+    """The true states of that many `copies` of some experiments, simulated at `point`.
+
+    The noise in fitted ones would pass for information about θ.
+    """
+    first = data.experiments[: len(data) // copies]
+    centre, spread = point.equilibria(first), np.array([point.state_spread(e) for e in first])
+    unit = 1.0
+    if errors.criterion is not Criterion.OL_WQPEM:
+        values = errors.stack(point, np.arange(len(first)), first).sums[:, 0, 0]
+        unit = values.sum() / max(Data(first).observed, 1)
+    stiffness, z = np.full(len(first), unit / WIDTH**2), np.zeros((len(first), spread.shape[2]))
+    numbers = np.arange(len(data))
+    states = States(numbers, centre, spread, stiffness, z)
+    return states.part(numbers % len(first))._replace(numbers=numbers)

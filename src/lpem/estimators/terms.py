@@ -11,8 +11,18 @@ import numpy as np
 
 from lpem.errors import Infeasible
 from lpem.estimators.compression import Factor, Preconditioner, factor
+from lpem.estimators.pieces import Replicas
 from lpem.estimators.solver import Linearisation
-from lpem.estimators.states import WIDTH, Shares, States, anchored, eliminated, heads, settle
+from lpem.estimators.states import (
+    WIDTH,
+    Shares,
+    States,
+    anchored,
+    as_simulated,
+    eliminated,
+    heads,
+    settle,
+)
 from lpem.estimators.weights import Errors, Index
 from lpem.models.base import Model
 from lpem.models.point import Criterion, Point, Stack
@@ -45,6 +55,7 @@ class Terms:
         self, data: Data, initial: str, errors: Errors, penalty: Array | None, workers: Workers
     ) -> None:
         self.initial, self.errors, self.penalty, self.workers = initial, errors, penalty, workers
+        self.data = data
         self.experiments: Group = data.experiments
         #: The number of output values that the sum counts.
         self.samples = data.observed
@@ -56,6 +67,8 @@ class Terms:
 
     def anchored(self, point: Point, warm: Array | None, rough: bool) -> States:
         """Start states and their prior. `rough` ones are for passes that will step them on."""
+        if isinstance(self.data, Replicas):
+            return as_simulated(point, self.errors, self.data, self.data.copies)
         tolerance = 1e-3 if rough else self.tolerance
         return anchored(point, self.errors, self.experiments, warm, tolerance=tolerance)
 

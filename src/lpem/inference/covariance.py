@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -12,12 +12,15 @@ import numpy as np
 from lpem.errors import Infeasible
 from lpem.estimators import auto, jackknife, roles
 from lpem.estimators.estimate import Estimate, Stage
-from lpem.estimators.influence import Gauge, Influence, Scores, column_scale
+from lpem.estimators.influence import Gauge, Influence, Scores, column_scale, invert
 from lpem.estimators.longrun import BLOCKS, block_length, degrees_of_freedom, long_run
 from lpem.inference.uncertainty import Uncertainty
+from lpem.models.chain import Chain
 from lpem.models.gauge import null_directions
 from lpem.models.point import Criterion
 from lpem.signals import Array
+
+_STEP = 0.01  # in standard errors
 
 
 def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
@@ -38,26 +41,66 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
         found.R[:, list(zeroed)] = 0.0  # the stage did not feel their errors
         return found
 
-    if estimate.stages and estimate.stages[0].partial:
-        terms, blind = _after_a_part(estimate, scores, block)
-    else:
-        terms, blind = _influence(estimate, scores, sum(-(-len(e) // block) for e in data))
-    factor = long_run(terms, samples)
+    gauge = Gauge(*null_directions(estimate.model, data, estimate.initial))
+    terms, blind = _influence(estimate, gauge, scores, sum(-(-len(e) // block) for e in data))
+    root = long_run(terms, samples)
+    if (bent := _unweighted_stage(estimate)) is not None:
+        with suppress(Infeasible, np.linalg.LinAlgError), np.errstate(all="ignore"):
+            root = _flattened(estimate, gauge, bent, scores(bent.criterion, None, ()), root)
     # Fitting takes one degree of freedom from the residuals for each parameter and start state.
     spent = len(theta) - len(blind)
     if not jackknife.applies(estimate.model, data, estimate.initial):
         spent += sum(map(len, estimate.starts or ()))
     spare = max(data.observed - spent, 1)
-    dof = np.minimum(degrees_of_freedom(terms, len(factor)), spare)
+    dof = np.minimum(degrees_of_freedom(terms, len(root)), spare)
     # The few blocks that carry a variance also pull the fit their way, which hides part of it.
     leverage = 2 / np.median(dof) if len(dof) else 0.0
-    finite = factor.T @ factor * ((data.observed - 1) / spare * (1 + leverage))
+    finite = root.T @ root * ((data.observed - 1) / spare * (1 + leverage))
     return Uncertainty(parameters.names, finite, blind, dof)
 
 
-def _influence(estimate: Estimate, scores: Callable[..., Scores], blocks: int) -> Influence:
+def _unweighted_stage(estimate: Estimate) -> Stage | None:
+    """The main stage, if it is OE-QPEM through a nonlinearity: that errs far along bent valleys."""
+    model, stages = estimate.model, [s for s in estimate.stages if s.role == "main"]
+    if not isinstance(model, Chain) or not (model.links.f or model.links.f0):
+        return None
+    if jackknife.applies(model, estimate.data, estimate.initial):
+        return None  # its slopes are too rough for a difference
+    return stages[-1] if stages and stages[-1].criterion is Criterion.OE_QPEM else None
+
+
+def _flattened(estimate: Estimate, gauge: Gauge, stage: Stage, at: Scores, root: Array) -> Array:
+    """The `root` of the covariance, widened where the criterion is flatter than Gauss-Newton says.
+
+    Gauss-Newton leaves out the residuals' share of the curvature. In a bent valley that share
+    counts, so it is measured along the two longest axes of the error.
+    """
+    theta, R, penalty = estimate.theta, at.R, estimate.options.penalty
+    basis = gauge.project(stage.basis, column_scale(R))
+    basis = basis @ invert(R @ basis, column_scale(basis * column_scale(R)[:, None]))[0]
+    if basis.shape[1] < 2:
+        return root
+    coordinates = (R @ basis).T @ R  # in which Gauss-Newton's curvature is the identity
+    errors = root @ coordinates.T
+    moves = errors @ basis.T
+    longest = np.linalg.svd(moves / column_scale(moves), full_matrices=False)[0][:, :2]
+    axes = np.linalg.qr(errors.T @ longest)[0]
+    here = at.terms.sum(axis=0) + (0 if penalty is None else penalty @ theta @ penalty)
+    objective, excess = estimate.objective(Criterion.OE_QPEM), -axes
+    for j, axis in enumerate(axes.T):
+        step = _STEP * np.linalg.norm(errors @ axis)
+        _, z, there = objective(theta + step * basis @ axis)
+        excess[:, j] += (z @ there - here) @ basis / step
+    one_sided = (excess - axes @ (axes.T @ excess) / 2) @ axes.T
+    values, vectors = np.linalg.eigh(one_sided + one_sided.T)
+    wider = 1 / np.clip(1 + values, 0.5, 1.0) - 1
+    return root + errors @ vectors * wider @ (basis @ vectors).T
+
+
+def _influence(
+    estimate: Estimate, gauge: Gauge, scores: Callable[..., Scores], blocks: int
+) -> Influence:
     theta, parameters = estimate.theta, estimate.model.parameters
-    gauge = Gauge(*null_directions(estimate.model, estimate.data, estimate.initial))
     searched = np.zeros(len(theta), dtype=bool)
     for stage in estimate.stages:
         searched |= stage.basis.any(axis=1)
@@ -70,7 +113,9 @@ def _influence(estimate: Estimate, scores: Callable[..., Scores], blocks: int) -
                 influence = influence.after(R, terms, basis)
             else:
                 both = scores(Criterion.OL_WQPEM, None, ())
-                basis, steps, share = auto.split(estimate, both, found, len(stage.share))
+                basis, steps, share = auto.split(
+                    estimate, both, found, len(stage.share), gauge=gauge
+                )
                 share = stage.share if (stage.share == 1).all() else share
                 influence = influence._replace(terms=influence.terms + steps * share @ basis.T)
         except Infeasible:  # as Σ is for data without noise; what the stage fitted stays unknown
@@ -78,25 +123,6 @@ def _influence(estimate: Estimate, scores: Callable[..., Scores], blocks: int) -
     # No stage searches a noise that the data turned out not to have; only its variance is known.
     idle = ~searched & (theta > parameters.lower) & (theta < parameters.upper)
     return influence._replace(blind=np.vstack([influence.blind, np.eye(len(theta))[idle]]))
-
-
-def _after_a_part(
-    estimate: Estimate, scores: Callable[[Criterion, Any], Scores], block: int
-) -> Influence:
-    """For "auto" with its first stage on a part of the data.
-
-    The stages count as independent: they share few samples, and the second replaces the first
-    in every direction that both tell.
-    """
-    part, theta, second = auto.on_part(estimate), estimate.theta, estimate.stages[-1]
-    both = Scores.of(part.objective(Criterion.OL_WQPEM), theta, block)
-    first = _influence(
-        replace(estimate, stages=estimate.stages[:1]), lambda *_: both, len(both.terms)
-    )
-    R, terms = scores(second.criterion, second.weight)
-    basis = auto.split(part, both, Scores(R, both.terms), second.basis.shape[1]).basis
-    padded = first._replace(terms=np.vstack([first.terms, np.zeros_like(terms)]))
-    return padded.after(R, np.vstack([np.zeros_like(both.terms), terms]), basis)
 
 
 def _rescaled(stage: Stage, estimate: Estimate) -> Array:

@@ -12,6 +12,7 @@ from scipy.linalg import qr
 from lpem.estimators import auto, pem, roles
 from lpem.estimators.estimate import Estimate, Stage
 from lpem.estimators.influence import Gauge, Influence, Scores, column_scale
+from lpem.estimators.pieces import Replicas, originals
 from lpem.estimators.solver import Linearisation, Solution
 from lpem.estimators.subspace import selection
 from lpem.inference.covariance import sandwich
@@ -137,7 +138,7 @@ def _simulated(
         for _ in range(copies)
         for e in inputs
     )
-    data = Data(tuple(records))
+    data = Replicas(tuple(records), copies=copies)
     if hasattr(model, "with_noise_only"):
         model = model.with_noise_only(Data(data.experiments[:1]), initial)
     return Estimate(model, data, initial, "")
@@ -157,7 +158,12 @@ def _stages(estimate: Estimate, method: str) -> tuple[Stage, ...]:
         return (everything,)
     if method == "auto":
         second = stage(Criterion.OE_WQPEM, everything.basis)
-        share = auto.compared(estimate, estimate.weight()).share
+        # Only the number of directions counts: `sandwich` finds their shares anew.
+        each = originals(estimate.data)
+        copies = -(-len(estimate.data) // each // 8)
+        fewer = Replicas(estimate.data.experiments[: copies * each], copies=copies)
+        part = replace(estimate, data=fewer)
+        share = np.zeros_like(auto.compared(part, part.weight()).share)
         return (everything, second._replace(share=share)) if len(share) else (everything,)
     if method == "ol-qpem":
         rays, held = pem.scalings(estimate)
