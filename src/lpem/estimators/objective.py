@@ -150,6 +150,7 @@ class Objective:
                     search, space.start, space.lower, space.upper, solver=solver, report=report,
                     max_iter=max_iter, spent=iterations, tolerance=tolerance, samples=self.samples,
                     likelihood=self.likelihood, signal=self._signal(),
+                    rough=isinstance(self.model, SimulatedModel),
                     precision=1e-9 + self.model.roughness / self.samples,
                 )  # fmt: skip
                 self._last = best = descent.best
