@@ -48,6 +48,8 @@ class _Transfer:
         self.surrogate, self.fitted, self.found = surrogate, fitted, fitted.links
         self.model = surrogate.model
         self.whole = surrogate.shifted(data)
+        #: By how much each of the surrogate's last curves lies above the user's.
+        self.constants: list[float] = []
 
     def run(self, starts: list[Array]) -> Chain:
         for link in ("G1", "G2"):
@@ -69,10 +71,15 @@ class _Transfer:
                     self._keep("f0", j, match)
         for k, (G, H) in enumerate(self._pairs("G2")):
             self.model = assigned(self.model, G.num_terms, gains[k % len(gains)] * H.values[: H.nb])
+        if self.surrogate.remembers_its_start(self.fitted):  # then the residuals cannot tell it
+            statics = [[static_gain(G) for G in row] for row in self.found.G2]
+            lifts = np.dot(statics, self.constants) if statics else np.array(self.constants)
+            offset = lifts + [float(c) for c in self.found.offset]
+            self.model = assigned(self.model, self.model.links.offset, offset)
         return self.model
 
     def _inner_signal(self, starts: list[Array]) -> Array:
-        """What enters f. The curve is known only there, and behind a slow filter the start counts."""
+        """What enters f. The curve is known only there, and a slow filter keeps its start."""
         fitted, part = self.fitted, self.surrogate.data
         if not (starts and len(starts[0]) and self.surrogate.remembers_its_start(fitted)):
             return inner_signal(fitted, self.whole, self.surrogate.initial)
@@ -178,6 +185,7 @@ class _Transfer:
         if gain is None and (bounded := _within(terms, nums, match.gain)):
             match = matched(f, curve._replace(gain=bounded))
         self._keep(link, i, match)
+        self.constants[i : i + 1] = [match.constant]
         return match
 
     def _placed(self, link: str, i: int, x: Array) -> Nonlinearity:
