@@ -41,6 +41,7 @@ LEVEL = 1e-3
 #: Where the mean has this share of the information, Σ has nothing to add or to spoil.
 _ALL = 1 - 1e-6
 _DOUBT = 1.5  # standard errors by which a share leans to the mean
+_BENT = 4.0  # times the rise in OL-WQPEM's criterion that a step of that length explains
 _SAMPLES_PER_PARAMETER = 10
 _PART = 8000  # the fewest samples in a part
 _LONG = 24_000  # samples from which the second stage is as rough as the first
@@ -249,7 +250,11 @@ def _combined(first: Estimate, weight: ModelWeight, basis: Array, share: Array) 
     change = basis @ (share * step)
     change = np.where(searched.any(axis=1), change, np.clip(change, *room))
     theta = np.clip(first.theta + change, parameters.lower, parameters.upper)
-    cost = (judge.value(theta) - judge.extras(theta)) / judge.samples
+    value = judge.value(theta)
+    # A mixture lies on a straight line. Where the valley bends, that is off its floor.
+    if (share < 1).any() and value - first.main.solution.at.value > _BENT * (5 + step @ step):
+        return None
+    cost = (value - judge.extras(theta)) / judge.samples
     return replace(
         second,
         model=roles.with_theta(second.model, theta),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,12 +11,14 @@ import numpy as np
 
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
+from lpem.estimators.edges import along_the_edge
 from lpem.estimators.excerpts import excerpt
 from lpem.estimators.objective import Objective
 from lpem.estimators.roles import has_process_noise, noise_only, with_theta
 from lpem.estimators.solver import MAX_ITER, TOLERANCE, Solution
 from lpem.estimators.subspace import selection
 from lpem.estimators.weights import MatrixWeight, ModelWeight
+from lpem.models import gauge
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.models.ensemble import simulated
@@ -27,6 +30,8 @@ from lpem.signals import Array, Data, Seed
 
 #: The tolerance, in noise variances, of a run that only prepares another.
 ROUGH = 1e-2
+#: In noise variances: a gain beyond the edge of stability that chance no longer explains.
+_CROSSING = 10.0
 _DEAR = 24_000  # samples from which an OL search starts on a part of the data
 
 
@@ -177,10 +182,11 @@ class Estimate:
             cost = value / objective.samples
             options.progress.update(f"{name}: step {next(count)}, cost {cost:.7g}")
 
-        solution = objective.minimise(
-            theta, max_iter=options.max_iter, tolerance=tolerance, solver=options.solver,
-            report=report,
-        )  # fmt: skip
+        limits = {"max_iter": options.max_iter, "tolerance": tolerance, "solver": options.solver}
+        solution = objective.minimise(theta, report=report, **limits)
+        if not solution.converged:
+            with suppress(Infeasible):
+                objective, solution = self._at_an_integrator(objective, solution, limits)
         cost = (solution.at.value - objective.extras(solution.theta)) / objective.samples
         # A chain suits its approximations to each call; a simulated model keeps those of its fit.
         model = self.model if isinstance(self.model, Chain) else objective.model
@@ -191,10 +197,20 @@ class Estimate:
             self.cost if role == "noise" else cost,
         )  # fmt: skip
 
+    def equivalent(self, model: Model, data: Data | None = None) -> Estimate:
+        """The same estimate with a `model` that a gauge move gave, for `data` if they moved too."""
+        data = self.data if data is None else data
+        return replace(self, model=model, data=data, starts=self._carried(self, model, data))
+
     def transformed(self, change: Callable[[Model], Model], data: Data) -> Estimate:
         """The same estimate for shifted `data`, which `change` makes a model fit."""
+
+        def changed(weight: ModelWeight) -> ModelWeight:
+            model = change(weight.model)
+            return ModelWeight(model, self.initial, self._carried(weight, model, data))
+
         stages = tuple(
-            stage._replace(weight=ModelWeight(change(stage.weight.model), self.initial))
+            stage._replace(weight=changed(stage.weight))
             if isinstance(stage.weight, ModelWeight)
             else stage
             for stage in self.stages
@@ -202,8 +218,34 @@ class Estimate:
         trace = self.trace
         if trace is not None:
             trace = np.array([change(with_theta(self.model, row)).theta() for row in trace])
-        model = change(self.model)
-        return replace(self, model=model, data=data, starts=None, stages=stages, trace=trace)
+        return replace(self.equivalent(change(self.model), data), stages=stages, trace=trace)
+
+    def _carried(self, old: Estimate | ModelWeight, model: Model, data: Data) -> list[Array] | None:
+        """A search for them from nothing might end in a saturation."""
+        if not (old.starts and len(old.starts[0])):
+            return old.starts
+        assert isinstance(old.model, Chain) and isinstance(model, Chain)
+        return list(gauge.carried(old.starts, (old.model, self.data), (model, data)))
+
+    def _at_an_integrator(
+        self, objective: Objective, stuck: Solution, limits: dict[str, Any]
+    ) -> tuple[Objective, Solution]:
+        """Finish along the edge. That is a minimum, as at a bound, unless y asks to cross it."""
+        model, criterion = with_theta(self.model, stuck.theta), objective.criterion
+        assert objective.basis is not None
+        basis = along_the_edge(model, objective.basis, max(map(len, self.data)))
+        if basis is None:
+            return objective, stuck
+        held = replace(self, starts=objective.starts).objective(
+            criterion, objective.errors.weight, basis
+        )
+        found = held.minimise(stuck.theta, **limits)
+        z, within = objective(found.theta).z, held(found.theta).z
+        unit = 1.0 if objective.likelihood else found.at.value / objective.samples
+        if not (found.converged and z @ z - within @ within < _CROSSING * unit):
+            return held, found._replace(converged=False, message=stuck.message)
+        message = f"{found.message}, with a pole that the data cannot tell from an integrator"
+        return held, found._replace(message=message, iterations=stuck.iterations + found.iterations)
 
     def _from_a_part(self, objective: Objective) -> Array:
         """A better start for a dear criterion, found on an eighth of the data."""
@@ -219,19 +261,3 @@ class Estimate:
         except Infeasible:
             pass
         return self.theta
-
-
-def shortened(data: Data, samples: int, initial: str, least: int = 4) -> Data:
-    """About `samples` output values, without a copy: evenly chosen experiments, or their heads.
-
-    Heads come from `least` experiments or more, if there are that many.
-    """
-    share = samples / sum(e.y.size for e in data)
-    if share >= 1:
-        return data
-    count = max(round(share * len(data)), 1 if initial == "periodic" else min(len(data), least))
-    chosen = [data.experiments[(2 * i + 1) * len(data) // (2 * count)] for i in range(count)]
-    share = samples / sum(e.y.size for e in chosen)
-    if initial != "periodic" and share < 0.7:
-        chosen = [e.head(max(int(share * len(e)), 1)) for e in chosen]
-    return Data(tuple(chosen), data.listed)

@@ -22,9 +22,9 @@ from lpem.models.general import GeneralModel
 from lpem.models.point import Criterion
 from lpem.signals import Array
 
-#: The tolerance of a fit of the mean that only starts another search, whose minimum lies several
-#: noise variances away. A finer one would follow flat valleys to their ends.
+#: The tolerance, in noise variances, of a run whose end another search will leave well behind.
 START = 1.0
+_LAP = 8  # iterations
 _EXACT = 1e-8  # residuals below this share of the spread of y are rounding errors
 
 
@@ -38,7 +38,7 @@ def oe_wqpem(estimate: Estimate) -> Estimate:
     """Minimise (y − μ)ᵀ W (y − μ), with the user's W or with Σ⁻¹ at the OE-QPEM estimate."""
     weight = estimate.options.weight
     if weight is not None:
-        estimate = fit_mean(estimate, role=None, tolerance=START)
+        estimate = _best(_candidates(estimate), _rough_mean)
         estimate = estimate.refined(Criterion.OE_WQPEM, _mean_basis(estimate), weight)
         return _fit_noise_after_mean(estimate)
     estimate = fit_mean(estimate, role="first", tolerance=ROUGH / 10)
@@ -62,16 +62,29 @@ def fit_mean(
     estimate: Estimate, role: str | None = "main", tolerance: float | None = None
 ) -> Estimate:
     """The best OE-QPEM fit from the candidate starts. Noise parameters may still lack values."""
-    return _mean_from(_candidates(estimate), role, tolerance)
-
-
-def _mean_from(candidates: list[Estimate], role: str | None, tolerance: float | None) -> Estimate:
     return _best(
-        candidates,
+        _candidates(estimate),
         lambda start: start.refined(
             Criterion.OE_QPEM, _mean_basis(start), role=role, tolerance=tolerance
         ),
     )
+
+
+def _rough_mean(start: Estimate) -> Estimate:
+    """OE-QPEM as far as it serves another search, whose minimum lies some noise variances away.
+
+    It would follow a flat valley to its very end, so it leaves w alone where f can stand in for
+    that, and after a few steps goes on only while much is left to gain.
+    """
+    options, basis = start.options, _mean_basis(start)
+    basis = basis[:, ~basis[roles.masked_variances(start.model)].any(axis=0)]
+    lap = replace(start, options=replace(options, max_iter=min(options.max_iter, _LAP)))
+    for _ in range(max(options.max_iter // _LAP, 1)):
+        lap = replace(lap, stages=()).refined(Criterion.OE_QPEM, basis, tolerance=START)
+        _, (value, z, _), _, _, iterations = lap.main.solution
+        if iterations < _LAP or z @ z < 0.1 * value:
+            break
+    return replace(lap, stages=(), options=options)
 
 
 def fit_noise(estimate: Estimate) -> Estimate:
@@ -99,7 +112,7 @@ def start_of(
     if criterion <= Criterion.OE_WQPEM:
         return start, _mean_basis(start), weight
     if np.isnan(estimate.theta).any():
-        start = _with_noise_start(fit_mean(start, role=None, tolerance=START), renew=True)
+        start = _with_noise_start(_rough_mean(start), renew=True)
     held = scalings(start)[1] if criterion is Criterion.OL_QPEM else False
     return start, selection(~(np.zeros(len(start.theta), dtype=bool) | held)), None
 
@@ -235,7 +248,7 @@ def fit_innovations(estimate: Estimate, finish: Callable[[Estimate], Estimate]) 
             if direct.solution.converged and least > (1e3 * _EXACT * _spread(estimate)) ** 2:
                 return direct
     try:
-        mean = _mean_from(candidates, None, START)
+        mean = _best(candidates, _rough_mean)
         if exact := _noise_free(mean):
             return exact
         other = finish(_with_noise_start(mean, renew=True))

@@ -50,6 +50,12 @@ def process_variances(model: Model) -> Mask:
     return used_by(model, (term for noise in noises for term in noise.var_terms))
 
 
+def masked_variances(model: Model) -> Mask:
+    """Those of the process noise if every f has free parameters, which can mimic its smoothing."""
+    free = isinstance(model, Chain) and all(used_by(model, f.terms).any() for f in model.links.f)
+    return process_variances(model) & free
+
+
 def process_colours(model: Model) -> Mask:
     """Coefficients of a process noise's filter that μ cannot tell from its free variance."""
     if not isinstance(model, Chain):

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -115,18 +116,48 @@ def sections(model: Chain, null: Array, gram: Array) -> Array:
     return np.array(normals)
 
 
-def inner_signal(model: Chain, experiments: Iterable[Experiment], initial: str) -> Array:
-    """G1 f0(u) of all `experiments`, end to end, with no transient from an unknown start.
+def inner_signal(
+    model: Chain, experiments: Iterable[Experiment], initial: str, starts: Iterable[Array] = ()
+) -> Array:
+    """G1 f0(u) of all `experiments`, end to end, from the model's `starts` if they are known.
 
-    The equilibrium for u[0] can lie far from where a slow filter works. The periodic state cannot.
+    If not, the equilibrium for u[0] can lie far from where a slow filter works. The periodic state
+    cannot.
     """
+    known = [start for start in starts if len(start)]
     fixed = [G for row in model.links.G1 for G in row if G.na and not _has_param(G.den_terms)]
-    if initial == "estimate" and all(np.abs(G.poles).max() < 1 - 1e-9 for G in fixed):
+    if initial == "estimate" and not known and all(np.abs(G.poles).max() < 1 - 1e-9 for G in fixed):
         initial = "periodic"
     front = model.front()
     point = front.at(front.theta(), initial)
-    parts = [point.mean(e).value for e in experiments]
+    pairs = zip_longest(experiments, (start[: point.states] for start in known))
+    parts = [point.mean(*pair).value for pair in pairs]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def carried(starts: Sequence[Array], old: tuple[Chain, Data], new: tuple[Chain, Data]) -> Array:
+    """The start states (E, n) with which a moved chain gives the outputs that the `old` one did.
+
+    A state's distance from an equilibrium scales as its filter's output does.
+    """
+    (x, before), (z, after) = (_bearings(*side) for side in (old, new))
+    factors = (x * z).sum(axis=0) / np.maximum((x * x).sum(axis=0), 1e-300)
+    layout, scale = new[0].layout, np.ones(after.shape[1])
+    inner = [factors[target] for _, order, _, target in layout.G1 for _ in range(order)]
+    if new[0].links.f:
+        scale[: len(inner)] = inner
+    return np.asarray(after + scale * (np.array(starts) - before))
+
+
+def _bearings(model: Chain, data: Data) -> tuple[Array, Array]:
+    """The swing of f's input on a short stretch, and the equilibria for the mean inputs."""
+    point = model.at(np.nan_to_num(model.parameters.values), "estimate")
+    levels = [Experiment(e.u.mean(axis=0, keepdims=True), e.y[:1]) for e in data]
+    u = max(data, key=len).u
+    u = u[:: len(u) // 256 + 1]
+    probe = Experiment(np.tile(u, (1 + point.layout.dead_time // len(u), 1)), u[:, :0])
+    x = point.flow(probe, lanes=False).signals(True)[..., 0] if model.links.f else u
+    return x - x[0], point.equilibria(levels)
 
 
 def centred(model: Model, data: Data, initial: str) -> Centred:

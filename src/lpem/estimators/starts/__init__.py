@@ -32,7 +32,7 @@ def noise_start(
     model: Model,
     data: Data,
     initial: str,
-    starts: Sequence[Array | None] | None = None,
+    starts: Sequence[Array] | None = None,
     *,
     renew: bool = False,
 ) -> Model:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +16,12 @@ from lpem.blocks.nonlinear import Sigmoid
 from lpem.blocks.param import Param
 from lpem.estimators.excerpts import excerpt
 from lpem.estimators.objective import Objective
+from lpem.estimators.roles import masked_variances, with_theta
 from lpem.estimators.starts.approximation import stabilised
 from lpem.estimators.starts.shapes import Filter, is_unknown
 from lpem.estimators.starts.spectrum import Spectrum
 from lpem.estimators.starts.transfer import assigned
+from lpem.estimators.subspace import selection
 from lpem.models.chain import Chain
 from lpem.models.gauge import inner_signal
 from lpem.models.point import Criterion, Infeasible
@@ -38,7 +42,7 @@ def with_plain_process_noise(model: Chain, data: Data, initial: str) -> Chain:
 
 
 def chain_noise_start(
-    model: Chain, data: Data, initial: str, starts: Sequence[Array | None] | None, renew: bool
+    model: Chain, data: Data, initial: str, starts: Sequence[Array] | None, renew: bool
 ) -> Chain:
     """With values for the noise parameters that have none, and with `renew` for those of w too."""
     model = _softened(model, initial) if renew else model
@@ -47,22 +51,22 @@ def chain_noise_start(
     of_w = _mask(model, links.w) & ~_mask(model, others) & renew
     if not np.isnan(p.values).any() and not of_w.any():
         return model
-    point, inputs = model.at(p.values, initial), []
-    residuals: list[Array] = []
-    for experiment, start in zip(data, starts or [None] * len(data), strict=True):
-        if sum(map(len, residuals)) < _SAMPLES:
-            part = experiment if initial == "periodic" else experiment.head(2 * _SAMPLES)
-            residuals.append(part.y - point.mean(part, start).value)
-            inputs += [inner_signal(model, [part], initial)] if links.w else []
+    count = 1 + int(np.searchsorted(np.cumsum([len(e) for e in data]), _SAMPLES))
+    heads = [e if initial == "periodic" else e.head(2 * _SAMPLES) for e in data.experiments[:count]]
+    point, known = model.at(p.values, initial), (starts or [])[:count]
+    residuals = [e.y - point.mean(e, start).value for e, start in zip_longest(heads, known)]
+    x = inner_signal(model, heads, initial, known) if links.w else None
     with np.errstate(all="ignore"):
-        spectrum = Spectrum(model, np.vstack(residuals), np.vstack(inputs) if inputs else None)
-        held = _filled(model, spectrum)
+        spectrum = Spectrum(model, np.vstack(residuals), x)
         if not of_w.any():
-            return held
+            return _filled(model, spectrum)
+        part, mode = excerpt(data, _TRIAL_SAMPLES, initial)
+        trial = partial(Objective, data=part, initial=mode, starts=starts if part is data else None)
         forgotten = model.valued(dict.fromkeys(np.compress(of_w, p.names).tolist()))
-        return _likelier(
-            held, _filled(forgotten, spectrum), *excerpt(data, _TRIAL_SAMPLES, initial)
-        )
+        renewed = _made_up_for(_filled(forgotten, spectrum), trial)
+        if masked_variances(model).any():
+            return renewed
+        return min(_filled(model, spectrum), renewed, key=partial(_deviance, trial))
 
 
 def _softened(model: Chain, initial: str) -> Chain:
@@ -107,20 +111,22 @@ def _filled(model: Chain, spectrum: Spectrum) -> Chain:
     return model.valued(p.mapping(spectrum.fitted(model, sizes)))
 
 
-def _likelier(held: Chain, renewed: Chain, data: Data, initial: str) -> Chain:
-    """The better start for OL-WQPEM, once f has made up for the renewed w in the mean."""
-    curves = _mask(renewed, renewed.links.f) | _mask(renewed, [], renewed.links.offset)
-    costs = [math.inf, math.inf]
-    with suppress(Infeasible):
-        if curves.any():
-            basis = np.eye(len(curves))[:, curves]
-            mean = Objective(renewed, data, Criterion.OE_QPEM, initial, basis=basis)
-            theta = mean.minimise(renewed.parameters.values, max_iter=6, tolerance=0.1).theta
-            renewed = renewed.valued(renewed.parameters.mapping(theta))
-    for k, model in enumerate((held, renewed)):
+def _made_up_for(model: Chain, trial: Callable[..., Objective]) -> Chain:
+    """With f and the offset refitted to the mean, which a new w has changed."""
+    curves = _mask(model, model.links.f, model.links.offset)
+    if curves.any():
         with suppress(Infeasible):
-            costs[k] = Objective(model, data, Criterion.OL_WQPEM, initial).value(model.theta())
-    return renewed if costs[1] < costs[0] else held
+            mean = trial(model, criterion=Criterion.OE_QPEM, basis=selection(curves))
+            found = mean.minimise(model.parameters.values, max_iter=6, tolerance=1.0)
+            return with_theta(model, found.theta)
+    return model
+
+
+def _deviance(trial: Callable[..., Objective], model: Chain) -> float:
+    try:
+        return trial(model, criterion=Criterion.OL_WQPEM).value(model.theta())
+    except Infeasible:
+        return math.inf
 
 
 def _mask(model: Chain, blocks: Iterable[Block], terms: Iterable[object] = ()) -> NDArray[np.bool_]:

@@ -56,11 +56,13 @@ class _Transfer:
             for G, H in self._pairs(link):
                 self.model = assigned(self.model, G.den_terms, H.den[1:])
         u = np.concatenate([e.u for e in self.whole])
-        level = self.surrogate.level
+        level, slow = self.surrogate.level, self.surrogate.remembers_its_start(self.fitted)
         if not self.found.G1:
             gains = [self._last_curve("f0", j, one, level[j], 1.0) for j, one in enumerate(u.T)]
         else:
-            x = self._inner_signal(starts)
+            # The curve is known only where x has been, and a slow filter keeps its start.
+            part, starts = (self.surrogate.data, starts) if slow else (self.whole, [])
+            x = inner_signal(self.fitted, part, self.surrogate.initial, starts)
             # The surrogate's z is gain · (the user's z) + constant.
             inputs = [Match({}, 1.0, 0.0, 1.0, -mean) for mean in level]
             if self.found.f0:
@@ -71,21 +73,12 @@ class _Transfer:
                     self._keep("f0", j, match)
         for k, (G, H) in enumerate(self._pairs("G2")):
             self.model = assigned(self.model, G.num_terms, gains[k % len(gains)] * H.values[: H.nb])
-        if self.surrogate.remembers_its_start(self.fitted):  # then the residuals cannot tell it
+        if slow:  # then the residuals cannot tell it
             statics = [[static_gain(G) for G in row] for row in self.found.G2]
             lifts = np.dot(statics, self.constants) if statics else np.array(self.constants)
             offset = lifts + [float(c) for c in self.found.offset]
             self.model = assigned(self.model, self.model.links.offset, offset)
         return self.model
-
-    def _inner_signal(self, starts: list[Array]) -> Array:
-        """What enters f. The curve is known only there, and a slow filter keeps its start."""
-        fitted, part = self.fitted, self.surrogate.data
-        if not (starts and len(starts[0]) and self.surrogate.remembers_its_start(fitted)):
-            return inner_signal(fitted, self.whole, self.surrogate.initial)
-        point = fitted.at(fitted.theta(), "estimate")
-        pairs = zip(part, starts, strict=True)
-        return np.concatenate([point.flow(*pair).signals(True)[..., 0] for pair in pairs])
 
     def _pairs(self, link: str) -> list[tuple[TF, TF]]:
         rows = zip(getattr(self.model.links, link), getattr(self.found, link), strict=True)
