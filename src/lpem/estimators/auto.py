@@ -64,7 +64,7 @@ def auto(estimate: Estimate) -> Estimate:
     return misfit.unless_misfit(estimate, _in_stages(estimate))
 
 
-def on_part(estimate: Estimate) -> Estimate:
+def _on_part(estimate: Estimate) -> Estimate:
     """The estimate with only that part of its data on which a dear first stage runs."""
     return estimate.part(max(sum(map(len, estimate.data)) // 8, _PART))
 
@@ -178,7 +178,7 @@ def _output_by_output(estimate: Estimate, model: LinearModel) -> Estimate:
 def _first_stage(start: Estimate) -> Estimate:
     samples = start.data.observed
     if samples >= 4 * _PART and start.options.tolerance is None and _is_dear(start.model):
-        part = on_part(start)
+        part = _on_part(start)
         if 2 * part.data.observed < samples:
             return part.refined(Criterion.OL_WQPEM, tolerance=pem.START)
     return start.refined(Criterion.OL_WQPEM)
