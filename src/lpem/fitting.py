@@ -206,7 +206,7 @@ def _searched(estimate: Estimate) -> Estimate:
         estimate = estimate.transformed(restore, data)
     model, pinned = gauge.normalise(estimate.model, data, initial)
     if model is not estimate.model:
-        estimate = replace(estimate, model=model, starts=None)
+        estimate = estimate.equivalent(model)
     starts = estimate.starts
     if starts is None:
         main = estimate.main
