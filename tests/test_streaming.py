@@ -77,3 +77,21 @@ def test_bad_pieces_are_refused_and_leave_the_predictor_as_it_was():
     with pytest.raises(ValueError, match=r"u\[0\] is nan"):
         predictor.update(np.nan, 1.0)
     assert predictor.peek(1.0) == before
+
+
+@pytest.mark.parametrize("f", [Polynomial([0, 1]), Sigmoid(2, 1, 0)])
+def test_a_slow_start_is_followed_without_going_over_the_record_each_time(f, monkeypatch):
+    model = Wiener(TF([0.05], [1, -0.999]), f, w=Noise(0.01), v=Noise(0.01))
+    u = np.random.default_rng(3).standard_normal(5000)
+    u, y = u[2000:], model.simulate(u, rng=0)[2000:]
+    predictor, replayed = lpem.Predictor(model, initial="estimate"), []
+    replay = predictor._begin
+    monkeypatch.setattr(predictor, "_begin", lambda *given: replayed.append(1) or replay(*given))
+    predictor.update(u[:250], y[:250])
+    mean, var = np.transpose(
+        [predictor.update(*pair) for pair in zip(u[250:], y[250:], strict=True)]
+    )
+    e, wanted = (part[250:] for part in model.innovations(u, y, initial="estimate"))
+    assert np.abs((y[250:] - mean - e) / np.sqrt(wanted)).max() < 0.1
+    assert_allclose(var, wanted, rtol=0.02)
+    assert len(replayed) < 60

@@ -16,6 +16,9 @@ from lpem.models.closed_form.point import ChainPoint, naming_the_sample
 from lpem.signals import Array, Data, Experiment, as_real, as_signal, check_choice
 
 _MAX_HEAD = 2**16  # samples that are held to infer an unknown start
+# Each call infers that start anew for the first samples, and then only once the record has grown.
+_EVERY_CALL = 256
+_GROWTH = 1 / 16
 
 
 class Predictor:
@@ -44,7 +47,9 @@ class Predictor:
     def __init__(self, model: Model, *, initial: str | None = None) -> None:
         self._model = _chain(model)
         self._initial = check_choice(model.check_initial(initial), "initial", ("zero", "estimate"))
-        self._head: Experiment | None = None
+        #: The pieces so far while they tell of the start, and how many more may wait unused.
+        self._head: list[Experiment] = []
+        self._patience = 0
         self._stream: Stream | None = None
 
     def update(self, u: Any, y: Any) -> tuple[Any, Any]:
@@ -53,9 +58,10 @@ class Predictor:
         One sample is a number, or a vector of channels; a chunk has time as its first axis.
         """
         plain = isinstance(u, float) and isinstance(y, float) and math.isfinite(u + y)
-        if plain and self._stream is not None and self._model.nu == self._model.ny == 1:
+        settled = self._stream is not None and not self._head
+        if plain and settled and self._model.nu == self._model.ny == 1:
             try:
-                return self._stream.step(u, y)
+                return self._stream.step(u, y)  # type: ignore[union-attr]
             except Exception:  # a context manager would take longer than the step
                 with naming_the_sample():
                     raise
@@ -80,29 +86,37 @@ class Predictor:
             given[-1][0] if keep else np.full((samples, ny), np.nan),
         )
         with naming_the_sample():
-            if self._stream is None:
+            if self._stream is None or (keep and self._head and samples > self._patience):
                 mean, var = self._begin(piece, keep)
             else:
                 _, mean, var = self._stream(piece.u, piece.y, keep)
+                if keep and self._head:
+                    self._head.append(Experiment(piece.u.copy(), piece.y.copy()))
+                    self._patience -= samples
         if ny == 1:
             return (mean.item(), var.item()) if single else (mean[:, 0], var[:, 0, 0])
         return (mean[0], var[0]) if single else (mean, var)
 
     def _begin(self, piece: Experiment, keep: bool) -> tuple[Array, Array]:
-        """Hold the record until its start state is known, then hand over to the kernel."""
-        record = piece
-        if self._head is not None:
-            record = Experiment(*map(np.vstack, ((self._head.u, piece.u), (self._head.y, piece.y))))
+        """Predict from the whole record, and start the kernel from the state that it tells."""
+        pieces = [*self._head, piece]
+        record = Experiment(np.vstack([p.u for p in pieces]), np.vstack([p.y for p in pieces]))
         point = self._model.point(Data((record,)), self._initial)
         mean, var, start = prediction.predict_with_start(
             point, record, first=len(record) - len(piece)
         )
-        if keep and len(record) > (min(2 * point.memory + 1, _MAX_HEAD) if point.states else 0):
+        if not keep:
+            return mean, var
+        told = len(record) - point.dead_time
+        forgotten = told > 0 and (start is None or len(record) > 2 * point.memory + 1)
+        if forgotten or told >= _EVERY_CALL:
+            record = record.without_first(point.dead_time)
+            if start is not None and not forgotten:
+                start = prediction.likeliest_start(point, record, start)
             stream = point.stream(start)
             stream(record.u, record.y)
-            self._head, self._stream = None, stream
-        elif keep:
-            self._head = Experiment(record.u.copy(), record.y.copy())
+            self._stream, self._patience = stream, int(_GROWTH * told)
+        self._head = [] if forgotten or told > _MAX_HEAD else [record]
         return mean, var
 
 

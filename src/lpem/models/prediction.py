@@ -83,6 +83,13 @@ def _inferring_the_start(
             return *rest, start
 
 
+def likeliest_start(point: Point, experiment: Experiment, guess: Array) -> Array:
+    """The most probable start state given every output, searched from a `guess`."""
+    spread, centre = point.state_spread(experiment), point.equilibrium(experiment)
+    z = np.linalg.lstsq(spread, guess - centre, rcond=None)[0]
+    return centre + spread @ _refined(point, experiment, centre, spread, z)
+
+
 def forecast(
     point: Point, experiment: Experiment, u_future: Array, periodic: bool
 ) -> tuple[Array, Array]:
