@@ -239,13 +239,11 @@ def test_unobserved_draws_are_standard_normal_into_the_tails():
 
 
 def test_degenerate_particles_are_reported():
-    # Each y says almost nothing of the newest x, and later ones say nearly everything.
-    G2 = TF([0.1, 1], [1, -0.7])
-    model = WienerHammerstein(
-        TF([1]), lpem.Sigmoid(4, 1, 0), G2, w=Noise(1), v=Noise(1e-4), offset=0
-    )
+    # Later samples tell exactly where f saturated, which no Gaussian foresees.
+    G2 = TF([0.01, 0.03, 0.03, 0.01], [1, -2.1, 1.8, -0.55])
+    model = WienerHammerstein(TF([1]), Saturation(-1, 1), G2, w=Noise(1), v=Noise(1e-7), offset=0)
     with pytest.raises(lpem.Degenerate, match="particles degenerate"):
-        model.log_likelihood(*record(model, 50_000))
+        model.log_likelihood(*record(model, 50_000), particles=4)
 
 
 @pytest.mark.parametrize(("v", "cause"), [(0, "no measurement noise"), (1e-14, "quadrature nodes")])

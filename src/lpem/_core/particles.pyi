@@ -6,11 +6,23 @@ from lpem.signals import Array
 
 class Bank:
     def __init__(
-        self, a: Array, b: Array, g: Array, start: Array, seen: NDArray[np.uint8], first: int
+        self,
+        a: Array,
+        b: Array,
+        g: Array,
+        start: Array,
+        seen: NDArray[np.uint8],
+        first: int,
+        blur: Array | None = None,
     ) -> None: ...
     @property
     def precision(self) -> Array: ...
     def innovations(self, measured: Array, z: Array) -> Array: ...
+
+class Lookahead:
+    def __init__(self, bank: Bank, r: Array, mean: Array, var: Array) -> None: ...
+    @property
+    def precision(self) -> Array: ...
 
 class MarginalFilter:
     sampled: int
@@ -26,6 +38,7 @@ class MarginalFilter:
         f: Array,
         coarse: int,
         cut: float,
+        ahead: Lookahead | None,
     ) -> None: ...
     def run(
         self, samples: int, particles: int, merge_from: int, discount: float, seed: int

@@ -39,5 +39,6 @@ cdef inline double fast_exp(double x) noexcept nogil:
 
 include "particles_random.pxi"
 include "particles_bank.pxi"
+include "particles_ahead.pxi"
 include "particles_marginal.pxi"
 include "particles_conditional.pxi"

@@ -9,7 +9,8 @@ cdef class Bank:
     """The Kalman filter of a bank.
 
     `a`, `b` and `g` are (n, L). `start` (L, n, n) is the covariance of ξ at sample `first`; before
-    it the bank is at rest. The first state is measured where `seen` (N,) is set.
+    it the bank is at rest. The first state is measured where `seen` (N,) is set. With `blur` (N,),
+    z has independent errors of those variances.
     """
 
     cdef index n, lanes
@@ -21,7 +22,8 @@ cdef class Bank:
     cdef double[:, ::1] weight     # 1/λ, and 0 where nothing is measured
 
     def __init__(self, const double[:, ::1] a, const double[:, ::1] b, const double[:, ::1] g,
-                 const double[:, :, ::1] start, const unsigned char[::1] seen, index first):
+                 const double[:, :, ::1] start, const unsigned char[::1] seen, index first,
+                 const double[::1] blur=None):
         cdef index n = a.shape[0], lanes = a.shape[1], k, lane
         cdef double[:, :, ::1] work = np.zeros((2, n + 1, n + 1))
         self.n, self.lanes, self.a, self.direct = n, lanes, a, b[0]
@@ -36,16 +38,21 @@ cdef class Bank:
                         (b[k + 1, lane] if k + 1 < n else 0) - a[k, lane] * b[0, lane]
                     )
                     memcpy(&work[0, k, 0], &start[lane, k, 0], n * sizeof(double))
-                self.riccati(lane, g, seen, first, &work[0, 0, 0], &work[1, 0, 0])
+                self.riccati(lane, b, g, blur, seen, first, &work[0, 0, 0], &work[1, 0, 0])
 
-    cdef void riccati(self, index lane, const double[:, ::1] g, const unsigned char[::1] seen,
-                      index first, double* P, double* AP) noexcept nogil:
+    cdef void riccati(self, index lane, const double[:, ::1] b, const double[:, ::1] g,
+                      const double[::1] blur, const unsigned char[::1] seen, index first,
+                      double* P, double* AP) noexcept nogil:
         # P ← A P Aᵀ + g gᵀ − (A P c)(A P c)ᵀ/λ. A border of zeros stands for state n.
         cdef index n = self.n, w = n + 1, t, i, j
         cdef double p, new, change, size
         cdef bint settled = False
         for t in range(first, seen.shape[0]):
-            if settled and seen[t] == seen[t - 1]:
+            if blur is not None:
+                for i in range(n):
+                    for j in range(n):
+                        P[i * w + j] += blur[t] * b[i, lane] * b[j, lane]
+            elif settled and seen[t] == seen[t - 1]:
                 self.weight[t, lane] = self.weight[t - 1, lane]
                 for i in range(n):
                     self.gain[t, i, lane] = self.gain[t - 1, i, lane]

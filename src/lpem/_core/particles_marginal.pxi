@@ -6,11 +6,13 @@
 #
 # A particle is a row [means of the first bank, means of the second, α], each with its lanes.
 # α is the log density of the particle's path in that lane, less that in lane 0, so by Fisher's
-# identity its mean is the change in the log-likelihood.
+# identity its mean is the change in the log-likelihood. When looking ahead, the part of α from
+# before the last multiple of LAG samples is kept apart, just before it in the row.
 
 cdef enum:
     BOX = 32               # nodes that share a bounding box
     MAX_MERGED = 1024      # nodes kept by one merge
+    LAG = 16               # samples in which the weights put right what a look ahead got wrong
     MAX_PAIRS = 16_000_000
 
 
@@ -29,14 +31,16 @@ cdef class MarginalFilter:
 
     Nodes before `coarse` serve observed samples, and those from it on, if any, missing ones. The
     last node, with f = 0, stands for no x at all. Pairs `cut` below the best are dropped.
+    With `ahead`, its measurement of f(x) weighs the pairs in place of r[t].
     """
 
     cdef Bank hidden, output
-    cdef const double[:, ::1] m, r, f
+    cdef Lookahead ahead
+    cdef const double[:, ::1] m, r, f, precision
     cdef const double[::1] x, log_weights
-    cdef double[::1] level     # b[0] f in lane 0
+    cdef double[::1] level     # what is measured of f in lane 0
     cdef double[:, ::1] boxes  # the ranges of x and of level
-    cdef index coarse, lanes, width, count, chosen
+    cdef index coarse, lanes, older, width, count, chosen
     cdef double cut
     cdef double[:, ::1] rows, children, scratch, near
     cdef double[::1] weights, child_weights, sums, pairs
@@ -47,12 +51,15 @@ cdef class MarginalFilter:
     cdef readonly index sampled
     cdef readonly bint clipped
 
-    def __init__(self, Bank hidden, Bank output, m, r, x, log_weights, f, index coarse, double cut):
+    def __init__(self, Bank hidden, Bank output, m, r, x, log_weights, f, index coarse, double cut,
+                 Lookahead ahead):
         self.hidden, self.output, self.m, self.r = hidden, output, m, r
         self.x, self.log_weights, self.f, self.coarse, self.cut = x, log_weights, f, coarse, cut
         self.lanes = hidden.lanes
-        self.width = (hidden.n + output.n + 1) * self.lanes
-        self.level = level = output.direct[0] * f[:, 0]
+        self.older = 0 if ahead is None else self.lanes
+        self.width = (hidden.n + output.n + 1) * self.lanes + self.older
+        self.ahead, self.precision = ahead, (output if ahead is None else ahead).precision
+        self.level = level = (output.direct[0] if ahead is None else 1.0) * f[:, 0]
         edges = np.arange(0, len(x), BOX)
         self.boxes = np.column_stack(
             [end.reduceat(v, edges) for v in (x, level) for end in (np.minimum, np.maximum)]
@@ -68,11 +75,12 @@ cdef class MarginalFilter:
 
         The Gaussians' normalising constants are left out. Pairs are merged from sample
         `merge_from` on. Resampling multiplies α by `discount`, which bounds its variance.
+        When looking ahead that would bias the terms, so α is dropped once it is old instead.
         Returns None if a step has too many pairs.
         """
         cdef index t, room = max(particles, <index>MAX_MERGED)
         cdef bint merge
-        result = np.empty((samples, self.lanes))
+        result = np.zeros((samples, self.lanes))
         totals = np.empty(samples)
         cdef double[:, ::1] terms = result
         cdef double[::1] total = totals
@@ -96,15 +104,17 @@ cdef class MarginalFilter:
                 if merge:
                     self.merge(t, total[t])
                 else:
-                    self.resample(t, total[t], particles)
-                self.centre(&terms[t, 0], 1 if merge else discount)
+                    self.resample(t, total[t], particles, &terms[t, 0])
+                self.centre(&terms[t, 0], 1 if merge or self.older else discount)
+                if self.older and t % LAG == LAG - 1:
+                    self.age()
         result[:, 0] += np.log(totals)
         return result
 
     cdef void choose(self, index t) noexcept nogil:
         """List the nodes that, for any particle, come within `cut` of the heaviest one's best."""
-        cdef double px = self.hidden.weight[t, 0] / 2, py = self.output.weight[t, 0] / 2
-        cdef index first = 0, last = self.coarse, y = self.hidden.n * self.lanes
+        cdef double px = self.hidden.weight[t, 0] / 2, py = self.precision[t, 0] / 2
+        cdef index first = 0, last = self.coarse
         cdef index i, j, box, best = 0
         cdef double cost, bound = INFINITY
         cdef Span mean = Span(INFINITY, -INFINITY), rest = mean, one_mean, one_rest
@@ -116,12 +126,12 @@ cdef class MarginalFilter:
         for i in range(self.count):
             cost = self.m[t, 0] + self.rows[i, 0]
             mean = Span(min(mean.low, cost), max(mean.high, cost))
-            cost = self.r[t, 0] - self.rows[i, y]
+            cost = self.measured(t, i)
             rest = Span(min(rest.low, cost), max(rest.high, cost))
             if self.weights[i] > self.weights[best]:
                 best = i
         one_mean.low = one_mean.high = self.m[t, 0] + self.rows[best, 0]
-        one_rest.low = one_rest.high = self.r[t, 0] - self.rows[best, y]
+        one_rest.low = one_rest.high = self.measured(t, best)
         # The nearest box first, so that few others need opening.
         best = first // BOX
         for box in range(first // BOX, (last - 1) // BOX + 1):
@@ -146,6 +156,13 @@ cdef class MarginalFilter:
                 j = last - 1 if i else first
                 self.clipped |= self.node_cost(j, px, one_mean, py, one_rest) < bound - self.cut / 2
 
+    cdef inline double measured(self, index t, index particle) noexcept nogil:
+        """The measurement of `level`, given a particle's past."""
+        cdef const double* state = &self.rows[particle, self.hidden.n * self.lanes]
+        if self.ahead is None:
+            return self.r[t, 0] - state[0]
+        return self.ahead.measured(t, state, 0)
+
     cdef inline double box_cost(self, index box, double px, Span mean, double py,
                                 Span rest) noexcept nogil:
         cdef double* ends = &self.boxes[box, 0]
@@ -157,7 +174,7 @@ cdef class MarginalFilter:
 
     cdef double weigh(self, index t, double* total) noexcept nogil:
         """Fill `pairs` (count, chosen) and its row sums, all over exp of the value returned."""
-        cdef double px = self.hidden.weight[t, 0] / 2, py = self.output.weight[t, 0] / 2
+        cdef double px = self.hidden.weight[t, 0] / 2, py = self.precision[t, 0] / 2
         cdef index J = self.chosen, i, j
         cdef double* x = &self.near[0, 0]
         cdef double* level = &self.near[1, 0]
@@ -170,8 +187,9 @@ cdef class MarginalFilter:
         for i in range(self.count):
             row = &self.pairs[i * J]
             mean = self.m[t, 0] + self.rows[i, 0]
-            rest = self.r[t, 0] - self.rows[i, self.hidden.n * self.lanes]
-            prior = log(self.weights[i])
+            rest, prior = self.measured(t, i), log(self.weights[i])
+            if self.ahead is not None:
+                prior += self.ahead.surprise(t, rest, 0)
             for j in range(J):
                 row[j] = (prior + rule[j] - px * (x[j] - mean) * (x[j] - mean)
                           - py * (rest - level[j]) * (rest - level[j]))
@@ -199,15 +217,22 @@ cdef class MarginalFilter:
         cdef double* ex = &self.scratch[0, 0]
         cdef double* ey = &self.scratch[1, 0]
         cdef const double* px = &self.hidden.weight[t, 0]
-        cdef const double* py = &self.output.weight[t, 0]
+        cdef const double* py = &self.precision[t, 0]
         cdef const double* m = &self.m[t, 0]
-        cdef double x = self.x[node]
+        cdef double x = self.x[node], z
         for lane in range(lanes):
             ey[lane] = x - m[lane]
         self.hidden.advance(t, parent, row, &self.scratch[3, 0], ey, ex)
         self.output.advance(t, parent + y, row + y, &self.f[node, 0], &self.r[t, 0], ey)
+        for lane in range(-self.older, lanes):
+            row[alpha + lane] = parent[alpha + lane]
+        if self.ahead is not None:
+            for lane in range(lanes):
+                z = self.ahead.measured(t, parent + y, lane)
+                ey[lane] = z - self.f[node, lane]
+                row[alpha + lane] += self.ahead.surprise(t, z, lane)
         for lane in range(lanes):
-            row[alpha + lane] = parent[alpha + lane] - (
+            row[alpha + lane] -= (
                 px[lane] * ex[lane] * ex[lane] + py[lane] * ey[lane] * ey[lane]
             ) / 2
         self.child_weights[child] = weight
@@ -244,20 +269,28 @@ cdef class MarginalFilter:
                 kept += 1
         self.count = kept
 
-    cdef void resample(self, index t, double total, index particles) noexcept nogil:
-        # Systematic over the parents, then within each. Equal children are kept once.
-        cdef index J = self.chosen, i, j, kept = 0, drawn = 0, offspring, placed, copies
-        cdef double reach = uniform(&self.seed), within, scale
+    cdef void resample(self, index t, double total, index particles,
+                       double* terms) noexcept nogil:
+        # Systematic over the parents, then within each. Equal children are kept once. What the
+        # rounding of the offspring does to the mean of α is known, so `terms` makes up for it.
+        cdef index J = self.chosen, i, j, k, kept = 0, drawn = 0, offspring, placed, copies
+        cdef double reach = uniform(&self.seed), within, scale, luck, own
+        cdef double* level = &self.near[1, 0]
         cdef double* row
+        cdef double* state
         self.sampled = t + 1
         for i in range(self.count):
             reach += self.sums[i] * (particles / total)
             offspring = min(<index>reach, particles) - drawn
+            row = &self.rows[i, self.width - self.lanes]
+            scale = self.sums[i] / total - <double>offspring / particles
+            for k in range(1, self.lanes):
+                terms[k] += scale * (row[k] + (row[k - self.older] if self.older else 0))
             if offspring <= 0:
                 continue
             drawn += offspring
             row, scale = &self.pairs[i * J], offspring / self.sums[i]
-            within, placed = uniform(&self.seed), 0
+            within, placed, luck = uniform(&self.seed), 0, 0
             for j in range(J):
                 within += row[j] * scale
                 copies = min(<index>within, offspring) - placed
@@ -266,28 +299,50 @@ cdef class MarginalFilter:
                                  <double>copies / particles)
                     kept += 1
                     placed += copies
+                    luck += copies * level[j]
                     if placed == offspring:
                         break
+            if self.ahead is not None and self.lanes > 1:
+                # So is the part of α that is linear in the draw of f, and grows as v shrinks.
+                for j in range(J):
+                    luck -= scale * row[j] * level[j]
+                luck *= self.precision[t, 0] / particles
+                state = &self.rows[i, self.hidden.n * self.lanes]
+                own = self.ahead.measured(t, state, 0)
+                for k in range(1, self.lanes):
+                    terms[k] -= luck * (self.ahead.measured(t, state, k) - own)
         self.count = kept
 
     cdef void centre(self, double* terms, double discount) noexcept nogil:
-        """Make the children the particles, and move the mean of α into `terms`."""
+        """Make the children the particles, and move the mean of α on to `terms`."""
         cdef index lanes = self.lanes, alpha = self.width - lanes, i, k
         cdef double* row
         memcpy(&self.rows[0, 0], &self.children[0, 0], self.count * self.width * sizeof(double))
         memcpy(&self.weights[0], &self.child_weights[0], self.count * sizeof(double))
-        memset(terms + 1, 0, (lanes - 1) * sizeof(double))
+        cdef double* mean = &self.scratch[2, self.older]
+        memset(mean - self.older, 0, (self.older + lanes) * sizeof(double))
         for i in range(self.count):
             row = &self.rows[i, alpha]
             for k in range(1, lanes):
                 row[k] -= row[0]
-                terms[k] += self.weights[i] * row[k]
             row[0] = 0
+            for k in range(-self.older, lanes):
+                mean[k] += self.weights[i] * row[k]
         for i in range(self.count):
             row = &self.rows[i, alpha]
-            for k in range(1, lanes):
-                row[k] = discount * (row[k] - terms[k])
+            for k in range(-self.older, lanes):
+                row[k] = discount * (row[k] - mean[k])
+        for k in range(1, lanes):
+            terms[k] += mean[k] + (mean[k - lanes] if self.older else 0)
         if not (self.hidden.memory or self.output.memory):
             # Nothing is carried to the next sample, so one particle stands for all.
             memset(&self.rows[0, 0], 0, self.width * sizeof(double))
             self.count, self.weights[0] = 1, 1
+
+    cdef void age(self) noexcept nogil:
+        cdef index i
+        cdef double* alpha
+        for i in range(self.count):
+            alpha = &self.rows[i, self.width - self.lanes]
+            memcpy(alpha - self.lanes, alpha, self.lanes * sizeof(double))
+            memset(alpha, 0, self.lanes * sizeof(double))

@@ -122,13 +122,14 @@ class Score(NamedTuple):
         run = run_filter(hidden, frame.lanes(theta), data, particles, rng)
         # The scores of log p(y[t] | past) are uncorrelated, so their squares add up to the
         # information, once the share that is Monte Carlo noise is taken out.
-        values, axes = np.linalg.eigh(run.changes.T @ run.changes)
+        values, axes = np.linalg.eigh(run.squares)
         root = axes / np.sqrt(np.maximum(values, 1e-12 * _STEP**2))
         shares, axes = np.linalg.eigh(root.T @ run.excess @ root)
         root = root @ axes / np.sqrt(np.maximum(1 - shares, 0.05))
         noisiest = np.linalg.eigvalsh(root.T @ run.noise @ root).max(initial=0.0)
         most = min(_MOST_PARTICLES, _MOST_WORK // data.observed)
-        if adapt and noisiest > _NOISY and 1.5 * run.particles <= most:
+        curable = noisiest * run.particles / max(most, 1) < 2 * _USELESS
+        if adapt and curable and noisiest > _NOISY and 1.5 * run.particles <= most:
             more = min(int(run.particles * 2 * noisiest / _NOISY), most)
             return cls.at(theta, hidden, data, frame, more, rng, adapt)
         if noisiest > _USELESS:

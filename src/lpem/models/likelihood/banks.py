@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import companion
 
 from lpem._core.particles import Bank
 from lpem.errors import Infeasible
@@ -43,8 +44,7 @@ class Form(NamedTuple):
         n = max(len(den) - 1, len(b), len(g), states)
         if n > MAX_STATES:
             raise ValueError(
-                f"the model's filters and delays need {n} states, and the likelihood methods take "
-                f"{MAX_STATES}; shift the record to remove a long delay"
+                f"the model's filters need {n} states, and the likelihood methods take {MAX_STATES}"
             )
         a, b, g = _padded(den[1:], n), _padded(b, n), _padded(g, n)
         return cls(a, b, g, _reach(a, g.T[..., None], _FOREVER if stationary else 1)[0])
@@ -59,9 +59,21 @@ class Form(NamedTuple):
         past = white + level * level.transpose(0, 2, 1)
         return self._replace(start=self.start + variance[:, None, None] * past)
 
-    def bank(self, seen: NDArray[np.bool_], first: int = 0) -> Bank:
-        """The Kalman filter from sample `first` on, for a record with these samples seen."""
-        return Bank(self.a, self.b, self.g, self.start, seen.view(np.uint8), first)
+    @property
+    def has_memory(self) -> bool:
+        return len(self.a) > 1 or bool(self.a.any())
+
+    def bank(self, seen: NDArray[np.bool_], first: int = 0, blur: Array | None = None) -> Bank:
+        """The Kalman filter from sample `first` on; `blur` is the variance of each z's error."""
+        return Bank(self.a, self.b, self.g, self.start, seen.view(np.uint8), first, blur)
+
+    def variances(self, samples: int) -> Array:
+        """Of the first state in lane 0, with nothing measured; held after `_PROBE` samples."""
+        A, P, g = _transition(self.a[:, :1])[0], self.start[0], self.g[:, 0]
+        result = np.empty(min(samples, _PROBE))
+        for t in range(len(result)):
+            result[t], P = P[0, 0], A @ P @ A.T + g[:, None] * g
+        return np.pad(result, (0, samples - len(result)), mode="edge")
 
     def deviation(self, samples: int, start: bool = True) -> float:
         """The largest standard deviation in lane 0 that the noise, or the `start`, causes."""
@@ -77,6 +89,11 @@ class Form(NamedTuple):
         return float(np.sqrt(bank.precision[:, 0] @ e[:, 0] ** 2))
 
 
+def log_scales(bank: Bank) -> Array:
+    """(N, L): the logarithm of the constant in each measurement's density."""
+    return np.log(np.where(bank.precision > 0, bank.precision / (2 * np.pi), 1.0)) / 2
+
+
 def _padded(polynomial: Array, n: int) -> Array:
     result = np.zeros((n, polynomial.shape[1]))
     result[: len(polynomial)] = polynomial
@@ -84,9 +101,7 @@ def _padded(polynomial: Array, n: int) -> Array:
 
 
 def _transition(a: Array) -> Array:
-    A = np.tile(np.eye(len(a), k=1), (a.shape[1], 1, 1))
-    A[:, :, 0] = -a.T
-    return A
+    return np.array([companion(np.append(1.0, lane)).T for lane in a.T])
 
 
 def _reach(a: Array, drive: Array, samples: int) -> tuple[Array, Array]:

@@ -34,6 +34,8 @@ class Hidden(ABC):
 
     #: Particles in each run of `filter` unless the user says otherwise.
     particles: int
+    #: Whether the terms of `filter` only add up to the right total, with neighbours correlated.
+    correlated: bool = False
 
     @abstractmethod
     def filter(

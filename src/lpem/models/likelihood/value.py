@@ -44,9 +44,11 @@ class Filtered(NamedTuple):
 
     value: LogLikelihood
     changes: Array  # (samples, L − 1), averaged over the runs
+    #: The covariance of the sum of `changes` over records, as this one shows it.
+    squares: Array
     #: The Monte Carlo covariance of the sum of `changes`.
     noise: Array
-    #: The part of changesᵀ changes that is Monte Carlo noise.
+    #: The part of `squares` that is Monte Carlo noise.
     excess: Array
     particles: int
 
@@ -87,10 +89,12 @@ def run_filter(
             raise spread.error(count)
         count *= 8
     terms = np.concatenate([one.mean(axis=0) for one in runs])
-    noise, excess = _squares(spread.blocks), _squares(spread.samples)
+    window = max(round(1.5 * len(terms) ** (1 / 3)), 8) if hidden.correlated else 1
+    noise = _squares(spread.blocks)
+    squares, excess = _squares(terms[None, :, 1:], window), _squares(spread.samples, window)
     # A run's likelihood is unbiased, so its logarithm is low by half its variance.
     value = LogLikelihood(terms[:, 0].sum() + spread.variances.sum() / 2, math.sqrt(noise[0, 0]))
-    return Filtered(value, terms[:, 1:], noise[1:, 1:], excess[1:, 1:], count)
+    return Filtered(value, terms[:, 1:], squares, noise[1:, 1:], excess[1:, 1:], count)
 
 
 class _Spread(NamedTuple):
@@ -131,6 +135,9 @@ def _deviations(terms: Array) -> Array:
     return (terms - terms.mean(axis=0)) / math.sqrt(RUNS * (RUNS - 1))
 
 
-def _squares(terms: Array) -> Array:
-    rows = terms.reshape(-1, terms.shape[-1])
-    return rows.T @ rows
+def _squares(terms: Array, window: int = 1) -> Array:
+    """Σ xᵀx over (runs, samples), with Bartlett's weights on the products within a `window`."""
+    if window > 1:
+        totals = np.cumsum(np.pad(terms, ((0, 0), (window, window), (0, 0))), axis=1)
+        terms = (totals[:, window:] - totals[:, :-window]) / math.sqrt(window)
+    return np.tensordot(terms, terms, ([0, 1], [0, 1]))
