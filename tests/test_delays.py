@@ -1,5 +1,6 @@
 """Long delays, which the kernels hold as late reads of the input and not as states."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -134,3 +135,11 @@ def test_select_finds_the_delay_in_any_unit(unit):
     y = unit * (lfilter([0] * 20 + [0.3], [1, -0.8], u) + e)
     best = lpem.select([lpem.oe(1, 1, nk) for nk in (5, 19, 20, 21, 300)], u[100:], y[100:])[0]
     assert best.model.G.delay == 20
+
+
+def test_a_fit_on_an_executor_leaves_out_the_same_outputs():
+    u, e = np.random.default_rng(0).standard_normal((2, 600))
+    u, y = u[100:], (lfilter([0] * 20 + [1], [1, -0.8], u) + 0.1 * e)[100:]
+    with ThreadPoolExecutor(1) as pool:
+        (far,) = lpem.fit_many(lpem.oe(1, 1, 20), [u], [y], executor=pool)
+    assert_allclose(far.residuals, lpem.fit(lpem.oe(1, 1, 20), u, y).residuals)

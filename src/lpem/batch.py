@@ -124,7 +124,8 @@ def _fit_each(
         try:
             estimate = finished(prepared(model, u, y, progress=leash, **options))
             result = Result.of(estimate)
-            if not local:  # the caller has the data already
+            whole = estimate.data.observed == sum(e.y.size for e in estimate.data)
+            if whole and not local:  # the caller has the data, unless the fit left some out
                 result.estimate = replace(estimate, data=None)  # type: ignore[arg-type]
             outcomes.append(result)
         except Exception as error:
