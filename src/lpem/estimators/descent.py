@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 from lpem.estimators.compression import Preconditioner
@@ -38,7 +39,7 @@ class Descent:
                 self.frame = total.frame
             self.first = total.at.value
             self._keep(total, phi, total.at.value)
-            return total.at
+            return self._offered(total.at, total.at.value)
         step, shares = phi - self.phi, self.best.shares
         if self.states is None or shares is None:
             total = evaluate(self.frame, None)
@@ -55,7 +56,17 @@ class Descent:
         value = total.at.value if self.terms.monotone else self._judged(total.at, step)
         if value < self.value:
             self._keep(total, phi, value)
-        return total.at if self.terms.monotone else total.at._replace(value=value)
+        return self._offered(total.at, value)
+
+    def _offered(self, at: Linearisation, value: float) -> Linearisation:
+        """`at` with this value. A difference of sums of squares must not promise more than all."""
+        if self.terms.monotone:
+            return at
+        promised = 0.0 if self.terms.likelihood else float(at.z @ at.z)
+        if promised <= max(value, 0.0):
+            return at._replace(value=value)
+        share = math.sqrt(value / promised)
+        return Linearisation(value, at.z * share, at.R / (share or 1.0))
 
     def _keep(self, total: Total, phi: Array, value: float) -> None:
         self.best, self.phi, self.value = total, phi, value
