@@ -42,7 +42,7 @@ def tanks():
 
 def main(folder):
     benchmark = lpem.datasets.cascaded_tanks(folder)
-    result = lpem.fit(tanks(), *benchmark.estimation, method="oe-qpem")
+    result = lpem.fit(tanks(), *benchmark.estimation)
     print(result.summary())
     # The benchmark's rule: the first 50 outputs may set the levels, and are not scored.
     score = result.compare(*benchmark.test["test"], estimate_on=benchmark.skip, skip=benchmark.skip)

@@ -10,10 +10,10 @@ cdef class Callback:
     cdef void* user_data
     cdef readonly int nx, rows, size, samples
     cdef readonly str name
-    cdef object fn, p, u, x, out
+    cdef object fn, p, u, x
     cdef const double[:, ::1] inputs
     cdef double[::1] theta
-    cdef double[:, ::1] x_buffer, out_buffer
+    cdef double[:, ::1] x_buffer
 
     # out (rows, size) = fn(x (nx, size), u[t], p). Takes the GIL only for a Python function.
     cdef int call(self, double* out, const double* x, Py_ssize_t t) except -1 nogil

@@ -45,7 +45,6 @@ cdef class Callback:
             self.theta = np.array([*p.values(), 0.0])
         else:
             self.x_buffer = self.x = np.empty((nx, size))
-            self.out_buffer = self.out = np.empty((rows, size))
 
     cdef int call(self, double* out, const double* x, Py_ssize_t t) except -1 nogil:
         cdef const double* u = NULL
@@ -70,10 +69,8 @@ cdef class Callback:
             if isinstance(error, (ArithmeticError, ValueError)):
                 raise Infeasible(f"{self.name} raised {error!r} at sample {t}") from error
             raise
-        if self.take(out, value):
-            return 0
-        self._convert(value, t)
-        memcpy(out, &self.out_buffer[0, 0], sizeof(double) * self.rows * self.size)
+        if not self.take(out, value):
+            self.take(out, self._converted(value, t))
         return 0
 
     cdef bint take(self, double* out, value) noexcept:
@@ -88,9 +85,9 @@ cdef class Callback:
                 return False
         return True
 
-    def _convert(self, value, t):
+    def _converted(self, value, t):
         """Take a list of rows, of which some may be constants, or a lone row."""
-        listed = isinstance(value, (list, tuple))
+        listed, out = isinstance(value, (list, tuple)), np.empty((self.rows, self.size))
         if not listed:
             value = np.asarray(value)
         rows = value if listed or value.ndim > 1 else (value,)
@@ -100,23 +97,26 @@ cdef class Callback:
                 whole = row.shape in ((self.size,), (1, self.size))
                 if row.dtype.kind not in "biuf" or not (whole or listed and row.size == 1):
                     break
-                self.out[i] = row
+                out[i] = row
             else:
-                return
+                return out
         if listed:
             found = f"a list with the shapes {[np.shape(row) for row in value[:8]]}"
         else:
             found = f"shape {value.shape} of {value.dtype}"
         raise ValueError(
             f"{self.name} returned {found} at sample {t}; it must return real numbers of shape "
-            f"{self.out.shape}: a row for each row of {'Q' if self.name == 'f' else 'R'}, and a "
+            f"{out.shape}: a row for each row of {'Q' if self.name == 'f' else 'R'}, and a "
             "column for each column of x"
         )
 
     def __call__(self, const double[:, ::1] x, Py_ssize_t t):
-        """fn(x, u[t], p) as a new array."""
-        if x.shape[0] != self.nx or x.shape[1] != self.size or not 0 <= t < self.samples:
-            raise ValueError(f"x must have shape {(self.nx, self.size)} and t must be a sample")
+        """fn(x, u[t], p) as a new array. From then on, `size` is that of this x."""
+        if x.shape[0] != self.nx or not x.shape[1] or not 0 <= t < self.samples:
+            raise ValueError(f"x must have {self.nx} rows and t must be a sample")
+        if x.shape[1] != self.size:
+            self.size = x.shape[1]
+            self.x_buffer = self.x = np.empty((self.nx, self.size))
         result = np.empty((self.rows, self.size))
         cdef double[:, ::1] out = result
         self.call(&out[0, 0], &x[0, 0], t)

@@ -2,7 +2,7 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 from scipy.linalg.cython_blas cimport daxpy, ddot, dgemv
 
 from lpem._core.callback cimport Callback
@@ -13,6 +13,9 @@ from lpem.errors import Infeasible
 
 cdef int UNIT = 1
 cdef double DIVERGED = 1e150  # for a sum of squares
+
+cdef enum:
+    TILE = 512
 
 
 cdef class Lattice:
@@ -106,15 +109,35 @@ cdef class Tally:
             self._band[i, k] = self.products[slot - k if k <= slot else slot - k + width]
         return mean * mean + self._band[i, 0] < DIVERGED
 
-    def extend(self, double[:, ::1] entries):
-        """Add each row. Returns -1, or the index of the first entry that `add` refuses."""
-        cdef Py_ssize_t row
-        with nogil:
-            for row in range(entries.shape[0]):
-                if not self.add(&entries[row, 0]):
-                    with gil:
-                        return self.count - 1
-        return -1
+
+def add_products(const double[:, ::1] y, const double[::1] centre, double[:, ::1] products):
+    """products[k, i] += Σ d[i] d[i − k] over the rows d of y − `centre`."""
+    cdef Py_ssize_t n = y.shape[1], width = products.shape[0], part, first, count, row, i, j, k
+    # Four rows of a tile at a time, after the `width` entries before it, stay in the cache.
+    cdef double[:, ::1] tile = np.zeros((4, width + TILE))
+    cdef double* a = &tile[0, width]
+    cdef double* b = &tile[1, width]
+    cdef double* c = &tile[2, width]
+    cdef double* d = &tile[3, width]
+    cdef double* out
+    with nogil:
+        for part in range((n + TILE - 1) // TILE):
+            first = part * TILE
+            count = min(<Py_ssize_t>TILE, n - first)
+            for row in range(0, y.shape[0], 4):
+                for j in range(4):
+                    out = &tile[j, width]
+                    if row + j >= y.shape[0]:
+                        memset(out - width, 0, sizeof(double) * (width + TILE))
+                        continue
+                    for i in range(-min(width, first), count):
+                        out[i] = y[row + j, first + i] - centre[first + i]
+                for k in range(width):
+                    out = &products[k, first]
+                    for i in range(count):
+                        out[i] += (
+                            a[i] * a[i - k] + b[i] * b[i - k] + c[i] * c[i - k] + d[i] * d[i - k]
+                        )
 
 
 cdef class _Run:

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from lpem.errors import Infeasible
-from lpem.estimators import pem, roles
+from lpem.estimators import pem
 from lpem.estimators.estimate import Estimate
 from lpem.estimators.subspace import selection
 from lpem.models.general import GeneralModel
@@ -29,18 +29,30 @@ _MATERIAL = 0.5
 
 def unless_misfit(begun: Estimate, fitted: Estimate) -> Estimate:
     """`fitted`, or OE-QPEM from `begun` if its error is less than `fitted`'s noise would allow."""
-    if not isinstance(fitted.model, GeneralModel) or fitted.method.startswith("oe"):
+    model = fitted.model
+    if not isinstance(model, GeneralModel) or fitted.method == "oe-qpem" or model.noise_only.all():
         return fitted
     with suppress(Infeasible):
-        basis = selection(~roles.noise_only(fitted.model))
-        value, z, _ = fitted.objective(Criterion.OE_QPEM, basis=basis)(fitted.theta)
-        if z @ z > _MATERIAL * value:
+        basis = selection(~model.noise_only)
+        value, gain = _one_step(replace(fitted, model=model.sketch()), basis)
+        if gain > _MATERIAL * value:
             plain = pem.oe_qpem(replace(begun, method="oe-qpem"))
             left = np.log(_left_by_noise(fitted, basis))
             limit = min(np.exp(left.mean() - _DEVIATIONS * left.std()), _MATERIAL * value)
             if plain.solution.converged and plain.cost * plain.data.observed < limit:
                 return plain
     return fitted
+
+
+def _one_step(fitted: Estimate, basis: Array) -> tuple[float, float]:
+    """‖y − μ‖², and what a linear step would take off it."""
+    point = fitted.model.at(fitted.theta, fitted.initial, basis)
+    pairs = zip(fitted.data, fitted.starts or [None] * len(fitted.data), strict=True)
+    each = [point.sums(e, Criterion.OE_QPEM, start)[:3] for e, start in pairs]
+    value, gradient, gram = (np.sum(column, axis=0) for column in zip(*each, strict=True))
+    scale = np.sqrt(gram.diagonal()) + np.finfo(float).tiny
+    step = np.linalg.lstsq(gram / scale / scale[:, None], gradient / scale, rcond=1e-12)[0]
+    return float(value), float(step @ (gradient / scale))
 
 
 def _left_by_noise(fitted: Estimate, basis: Array) -> Array:

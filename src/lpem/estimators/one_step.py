@@ -33,8 +33,9 @@ def one_step_ml(start: Estimate) -> Estimate:
         return gaussian(start)
     hidden, frame, theta = opened
     rng, tolerance = generator(options.rng, "one-step-ml"), options.tolerance
-    tolerance = tolerance or TOLERANCE * frame.basis.shape[1]
     score = Score.at(theta, hidden, start.data, frame, options.particles, rng)
+    # Correlated terms give a rougher information, with which the last steps would be many.
+    tolerance = tolerance or TOLERANCE * frame.basis.shape[1] * (10 if hidden.correlated else 1)
     trace, steps = [start.theta], climb(score, hidden, start.data, frame, rng, tolerance)
     for score in islice(steps, options.max_iter):
         trace.append(score.theta)

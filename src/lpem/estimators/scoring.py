@@ -130,7 +130,7 @@ class Score(NamedTuple):
         most = min(_MOST_PARTICLES, _MOST_WORK // data.observed)
         curable = noisiest * run.particles / max(most, 1) < 2 * _USELESS
         if adapt and curable and noisiest > _NOISY and 1.5 * run.particles <= most:
-            more = min(int(run.particles * 2 * noisiest / _NOISY), most)
+            more = min(int(run.particles * 1.5 * noisiest / _NOISY), most)
             return cls.at(theta, hidden, data, frame, more, rng, adapt)
         if noisiest > _USELESS:
             raise Degenerate(

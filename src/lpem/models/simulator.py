@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lpem._core.ensemble import Tally, refusal
+from lpem._core.ensemble import add_products, refusal
 from lpem.blocks.param import Param
 from lpem.models.ensemble.point import SimulatedPoint
 from lpem.models.ensemble.simulated import Plan, SimulatedModel, band_width
@@ -17,7 +17,7 @@ from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, generator
 MAX_REALISATIONS = 2**20
 _CHUNK = 2**21  # samples of all realisations in one call of fn: 16 MB for each output
 _LEAST_CHUNK = 16
-_TILE = 2**15  # values turned at once, which stay in the cache
+_DIVERGED = 1e75  # beyond this, the squares of the moments would overflow
 
 
 class Simulator(SimulatedModel):
@@ -112,30 +112,30 @@ class SimulatorPoint(SimulatedPoint):
             experiment = self.model.excerpt(experiment, samples)
         chunk = max(_CHUNK // len(experiment), _LEAST_CHUNK)
         chunks = -(-plan.size // chunk)
-        mean: Any = 0.0
-        scatter: Any = 0.0
-        done = 0
         for index, rng in enumerate(generator(plan.seed, "moments").spawn(chunks)):
-            size = (plan.size + index) // chunks
-            y = self.model.draw(theta, experiment, rng, size)
-            part = _tally(y[:, :samples], band_width(plan, y.shape[2]))
-            # The scatter of a union is that within its parts and that between their means.
-            gap, weight = part.mean - mean, size * done / (done + size)
-            part.band[:] *= size
-            for k in range(min(part.band.shape[1], len(gap)) if done else 0):
-                part.band[k:, k] += weight * gap[k:] * gap[: len(gap) - k]
-            done += size
-            mean, scatter = mean + gap * (size / done), scatter + part.band
+            y = self.model.draw(theta, experiment, rng, (plan.size + index) // chunks)[:, :samples]
+            ny, entries = y.shape[2], y.reshape(len(y), -1)
+            with np.errstate(all="ignore"):
+                sums = _checked(entries.sum(axis=0), entries, ny)
+            if not index:  # products about the mean of the first chunk lose no digits
+                total, centre = np.zeros_like(sums), sums / len(y)
+                products = np.zeros((band_width(plan, ny), len(sums)))
+            total += sums
+            if len(products):
+                add_products(np.ascontiguousarray(entries), centre, products)
+                _checked(np.sqrt(products[0]), entries, ny)
+        mean, left = total / plan.size, plan.size - len(products)
+        gap = mean - centre
+        for k, row in enumerate(products[: len(gap)]):
+            row[k:] -= plan.size * gap[k:] * gap[: len(gap) - k]
         # This divisor makes E[e²/λ] = 1 for Gaussian outputs, though μ, L and Λ are estimates.
-        left = done - scatter.shape[1]
-        return mean.reshape(-1, y.shape[2]), scatter * ((done + 1) / ((left - 1) * (left - 2)))
+        scale = (plan.size + 1) / ((left - 1) * (left - 2))
+        return mean.reshape(-1, ny), np.multiply(products.T, scale, order="C")
 
 
-def _tally(y: Array, width: int) -> Tally:
-    size, _, ny = y.shape
-    entries, step = y.reshape(size, -1).T, max(_TILE // size, 8)
-    tally = Tally(len(entries), size, width)
-    for first in range(0, len(entries), step):
-        if (bad := tally.extend(entries[first : first + step].copy())) >= 0:
-            raise refusal("fn", entries[bad], bad // ny)
-    return tally
+def _checked(sums: Array, entries: Array, ny: int) -> Array:
+    """`sums` over the rows of `entries`, unless one is NaN or has run away."""
+    if not (sound := np.abs(sums) < _DIVERGED).all():
+        bad = int(np.argmin(sound))
+        raise refusal("fn", entries[:, bad], bad // ny)
+    return sums

@@ -125,7 +125,7 @@ class SimulatedModel(GeneralModel):
         if old is not None and old.suits(theta):
             return self
         longest, point = max(data, key=len), self.at(theta, initial)
-        most = max(self.most, 2**21 / sum(map(len, data)))  # more cost little on a short record
+        most = max(self.most, 2**20 / sum(map(len, data)))  # more cost little on a short record
         size = self.size_for(0 if old is None else min(old.size, _TRIAL_SIZE))
         warm_up, grid = point.warm_up(longest), point.grid(longest)
         for _ in range(2):  # few realisations can only show the worth of few lags

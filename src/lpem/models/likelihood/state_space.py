@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lpem._core.callback import Callback
 from lpem._core.particles import along, conditional_states
 from lpem.errors import Infeasible
 from lpem.models.likelihood.filters import Lane, Outputs, Shock, particle_filter, quadrature_filter
@@ -37,10 +39,10 @@ class HiddenStates(Hidden):
         record, systems = self._systems(thetas, experiment)
         warm_up = len(record) - len(experiment)
         u, y = record.u, record.y[: warm_up + samples]
-        lanes = [
-            Lane(self._function(s, u, 0), self._function(s, u, 1), np.asarray(s.x0), s.P0, s.Q, s.R)
-            for s in systems
-        ]
+        lanes = []
+        for s in systems:
+            f, g = map(_checked, self.model.callbacks(s.p, u, 1))
+            lanes.append(Lane(f, g, np.asarray(s.x0), s.P0, s.Q, s.R))
         with np.errstate(all="ignore"):
             if self.model.nx == 1 and systems[0].Q[0, 0] > 0:
                 terms = quadrature_filter(lanes, y)
@@ -121,16 +123,16 @@ class HiddenStates(Hidden):
             s._replace(x0=origin if s.x0 is None else s.x0, P0=s.P0 + unknown) for s in systems
         ]
 
-    def _function(self, system: System, u: Array, which: int) -> Callable[[int, Array], Array]:
-        """f (0) or g (1) for any number of states."""
 
-        def function(t: int, x: Array) -> Array:
-            callback = self.model.callbacks(system.p, u, x.shape[1])[which]
-            value = callback(np.ascontiguousarray(x), t)
-            if not np.isfinite(value).all():
-                raise Infeasible(
-                    f"{'fg'[which]} is not finite at sample {t}, at states that the noise reaches"
-                )
-            return value
+def _checked(callback: Callback) -> Callable[[int, Array], Array]:
+    """f or g for any number of states, with an error in place of values that are not finite."""
 
-        return function
+    def function(t: int, x: Array) -> Array:
+        value = callback(np.ascontiguousarray(x), t)
+        if not math.isfinite(value.sum()):
+            raise Infeasible(
+                f"{callback.name} is not finite at sample {t}, at states that the noise reaches"
+            )
+        return value
+
+    return function
