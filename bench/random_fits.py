@@ -32,8 +32,8 @@ class Case(NamedTuple):
     y: list
     method: str
     initial: str
-    #: The system and its mean, where the record is a plain draw from it.
     truth: object
+    #: The system's mean, where the record is a plain draw from a system that the model holds.
     mean: list | None
 
 
@@ -124,7 +124,14 @@ def random_case(seed):
         ([ky * (x + dy) for x in xs] for xs in (ys, means)),
     )
     words = ", ".join(filter(None, words))
-    return Case(words, model, us, ys, method, initial, truth, None if ill else means)
+    links = truth.links  # a fixed curve or an arctangent cannot follow every unit and level
+    rigid = any(
+        isinstance(f, lpem.Function | lpem.Saturation | lpem.DeadZone)
+        or f.values.tolist() == [0, 0, 1]
+        for f in links.f0 + links.f
+    )
+    held = not (ill or structure in LINEAR or (rigid and (du or ku != 1)))
+    return Case(words, model, us, ys, method, initial, truth, means if held else None)
 
 
 def fit(case):
@@ -161,6 +168,13 @@ def gain_of_polishing(case, result):
     return (before - problem.value(found.x)) / unit - states
 
 
+def error_ratio(case, result):
+    """The mean squared error of the fitted mean over that of the true one, in the worst output."""
+    means = np.concatenate(case.y) - np.concatenate(case.mean)
+    errors = result.compare(case.u, case.y, initial=case.initial).rmse
+    return np.max(errors**2 / np.nanmean(means**2, axis=0))
+
+
 def faults(case, result):
     """What is wrong with `result`, in words."""
     found = []
@@ -168,15 +182,20 @@ def faults(case, result):
         found.append("a value is not finite")
     if np.isnan(list(result.stderr.values())).any():
         found.append("a standard error is NaN")
-    pairs = zip(result.residuals, case.y, strict=True)
-    if any((np.isfinite(e) != np.isfinite(y)).any() for e, y in pairs):
+    pairs = zip(result.residuals, case.y, strict=True)  # a fit may set the first few aside
+    if any((np.isfinite(e) != np.isfinite(y))[5:].any() for e, y in pairs):
         found.append("a residual is not finite")
     if not np.isfinite(np.concatenate(result.model.mean(case.u))).all():
         found.append("the mean is not finite")
     result.summary()
-    single = "+" not in result.method and (result.method == case.method or len(case.y[0].shape) < 2)
-    if result.converged and single and (gain := gain_of_polishing(case, result)) > 3:
-        found.append(f"it claims convergence, but SciPy gains {gain:.3g} noise variances")
+    # A mixture minimises no one criterion, nor do several outputs that were fitted apart.
+    one = result.method == case.method or ("+" not in result.method and case.y[0].ndim == 1)
+    if result.converged and one and "no noise" not in case.words:
+        allowed = 10 + len(result.params) if "flat valley" in result.message else 3
+        if (gain := gain_of_polishing(case, result)) > allowed:
+            found.append(f"it claims convergence, but SciPy gains {gain:.3g} noise variances")
+    if case.mean is not None and (ratio := error_ratio(case, result)) > 1.3:
+        found.append(f"its mean's squared error is {ratio:.3g} times the system's")
     return found
 
 

@@ -182,7 +182,11 @@ class Estimate:
             cost = value / objective.samples
             options.progress.update(f"{name}: step {next(count)}, cost {cost:.7g}")
 
-        limits = {"max_iter": options.max_iter, "tolerance": tolerance, "solver": options.solver}
+        limits: dict[str, Any] = {
+            "max_iter": options.max_iter,
+            "tolerance": tolerance,
+            "solver": options.solver,
+        }
         solution = objective.minimise(theta, report=report, **limits)
         if not solution.converged:
             with suppress(Infeasible):
@@ -236,11 +240,14 @@ class Estimate:
         basis = along_the_edge(model, objective.basis, max(map(len, self.data)))
         if basis is None:
             return objective, stuck
-        held = replace(self, starts=objective.starts).objective(
-            criterion, objective.errors.weight, basis
-        )
+        weight = objective.errors.weight
+        held = replace(self, starts=objective.starts).objective(criterion, weight, basis)
         found = held.minimise(stuck.theta, **limits)
-        z, within = objective(found.theta).z, held(found.theta).z
+        there = replace(self, starts=held.starts)
+        z, within = (
+            there.objective(criterion, weight, one)(found.theta).z
+            for one in (objective.basis, basis)
+        )
         unit = 1.0 if objective.likelihood else found.at.value / objective.samples
         if not (found.converged and z @ z - within @ within < _CROSSING * unit):
             return held, found._replace(converged=False, message=stuck.message)

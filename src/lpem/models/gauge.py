@@ -150,14 +150,16 @@ def carried(starts: Sequence[Array], old: tuple[Chain, Data], new: tuple[Chain, 
 
 
 def _bearings(model: Chain, data: Data) -> tuple[Array, Array]:
-    """The swing of f's input on a short stretch, and the equilibria for the mean inputs."""
-    point = model.at(np.nan_to_num(model.parameters.values), "estimate")
+    """How f's input answers a change of u, and the equilibria for the mean inputs."""
     levels = [Experiment(e.u.mean(axis=0, keepdims=True), e.y[:1]) for e in data]
+    equilibria = model.at(np.nan_to_num(model.parameters.values), "estimate").equilibria(levels)
     u = max(data, key=len).u
     u = u[:: len(u) // 256 + 1]
-    probe = Experiment(np.tile(u, (1 + point.layout.dead_time // len(u), 1)), u[:, :0])
-    x = point.flow(probe, lanes=False).signals(True)[..., 0] if model.links.f else u
-    return x - x[0], point.equilibria(levels)
+    if not model.links.f:
+        return u, equilibria
+    u = np.tile(u, (1 + model.layout.dead_time // len(u), 1))
+    probes = [Experiment(one, u[:, :0]) for one in (u, u[::-1].copy())]
+    return np.subtract(*np.split(inner_signal(model, probes, "zero"), 2)), equilibria
 
 
 def centred(model: Model, data: Data, initial: str) -> Centred:
