@@ -1,6 +1,7 @@
 """Many realisations at once: their noise, their propagation in time, and their two moments."""
 
 from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport fabs
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 from scipy.linalg.cython_blas cimport daxpy, ddot, dgemv
@@ -92,6 +93,8 @@ cdef class Tally:
         cdef Py_ssize_t i = self.count
         cdef int k, slot, size = self.size, width = self.width, stride = self.ring.shape[1]
         cdef double mean = ddot(&size, y, &UNIT, &self.ones[0], &UNIT) / size
+        if fabs(mean) < 1e-13 * (fabs(y[0]) + fabs(y[size // 3]) + fabs(y[size // 2])):
+            mean = 0  # or a search would fit the rounding errors of a symmetric ensemble
         cdef double shift = -mean, share = 1.0 / size, zero = 0
         self._mean[i] = mean
         self.count += 1

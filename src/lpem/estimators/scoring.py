@@ -157,6 +157,8 @@ class Score(NamedTuple):
 
 def opening(start: Estimate) -> tuple[Hidden, Frame, Array] | None:
     """What to filter, the coordinates, and the first θ; None if y is Gaussian at `start`."""
+    if _is_exact(start):
+        return None
     if isinstance(start.model, Chain) and is_gaussian(start.model):
         return None
     theta, frame = start.theta, Frame.of(start)
@@ -170,6 +172,12 @@ def opening(start: Estimate) -> tuple[Hidden, Frame, Array] | None:
         frame = Frame.of(start)
     hidden = start.model.hidden(start.initial) if frame.basis.size else None
     return None if hidden is None else (hidden, frame, theta)
+
+
+def _is_exact(start: Estimate) -> bool:
+    """Whether the data are free of noise, so that no likelihood could add to the start."""
+    spread = max(np.nanstd(e.y) for e in start.data if not np.isnan(e.y).all())
+    return start.main.criterion is Criterion.OE_QPEM and start.cost <= (1e-7 * spread) ** 2
 
 
 def _without_start(y: Array) -> Array:
@@ -202,6 +210,8 @@ def concluded(
 
 def gaussian(start: Estimate) -> Estimate:
     """The maximum-likelihood estimate where y is Gaussian, which is OL-WQPEM's."""
+    if _is_exact(start):
+        return replace(start, trace=start.theta[None])
     estimate = replace(start, stages=()).refined(Criterion.OL_WQPEM)
     solution = estimate.main.solution
     message = f"{solution.message}; y is Gaussian, so the Kalman filter gave the exact likelihood"

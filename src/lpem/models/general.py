@@ -33,6 +33,8 @@ class GeneralModel(Model):
     guessed: frozenset[str] = frozenset()
     #: Whether the model has a Σ.
     has_covariance: bool = True
+    #: Whether μ has an error that grows with noises which μ does not contain.
+    noisy_mean: bool = False
 
     def __init__(self, params: Any, terms: Iterable[Coefficient] = (), **attributes: Any) -> None:
         listed = [params] if isinstance(params, Param) else params
@@ -168,7 +170,11 @@ class GeneralPoint(Point):
         scale = np.array([np.sqrt(value[1]), value[1]])
 
         def moved(theta: Array, part: Experiment, x0: Array | None) -> Array:
-            return _errors(part.y, *self.both(theta, part, x0), sequential) / scale[:, : len(part)]
+            mean, form = self.both(theta, part, x0)
+            if not sequential and self._only_noise_moves(theta):
+                # Or OL-QPEM would take the scale of the noise from the error of μ.
+                mean = self._moments(experiment, start)[0]
+            return _errors(part.y, mean, form, sequential) / scale[:, : len(part)]
 
         lanes = self._lanes(moved, value / scale, experiment, start, by_state)
         lanes *= scale[..., None]
@@ -187,6 +193,9 @@ class GeneralPoint(Point):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _kept=WeakKeyDictionary())
+
+    def _only_noise_moves(self, theta: Array) -> bool:
+        return self.model.noisy_mean and bool(self.model.noise_only[theta != self.theta].all())
 
     def _start(self, experiment: Experiment, start: Array | None) -> Array | None:
         if not self.states:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -21,9 +22,10 @@ from lpem.models.general import (
     seen_entries,
     user_input,
 )
-from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, check_count
+from lpem.signals import MAX_CHANNELS, Array, Data, Experiment, as_real, check_count
 
 Function = Callable[[Array, dict[str, float]], Any]
+_PROBE = 257  # samples; no likely band has just so many rows
 
 
 class Moments(GeneralModel):
@@ -55,6 +57,8 @@ class Moments(GeneralModel):
     initial_modes = ("estimate", "zero")
     #: The user's functions, by the names of their arguments.
     functions: dict[str, Function]
+    #: The most outputs in one record of the data, of which a fit may first see only parts.
+    rows: int = 0
 
     def __init__(
         self,
@@ -71,6 +75,9 @@ class Moments(GeneralModel):
             raise ValueError("cov_jac is given but cov is not")
         functions = {name: check_callable(fn, name) for name, fn in given.items()}
         super().__init__(params, functions=functions, has_covariance=cov is not None)
+
+    def adapted(self, data: Data) -> Self:
+        return super().adapted(data)._copy(rows=max(map(len, data)) * (data.ny or 1))
 
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> MomentsPoint:
         return MomentsPoint(self, theta, directions)
@@ -100,6 +107,8 @@ class MomentsPoint(GeneralPoint):
                 "this needs the covariance Σ, but Moments was given no cov; "
                 "give one, or use method='oe-qpem' and `mean`"
             )
+        if self.model.rows > MAX_ROWS and theta is self.theta:
+            self._refuse_dense(experiment.head(_PROBE))
         mean = self.first(theta, experiment, start)
         values = self._evaluate("cov", theta, experiment, lambda v, name: _cov(v, name, mean))
         if theta is not self.theta:
@@ -114,6 +123,19 @@ class MomentsPoint(GeneralPoint):
         self, fn: Callable[[Array], Array], x: Array, value: Array, lower: Array, upper: Array
     ) -> Array:
         return jacobian(fn, x, lower, upper, value=value)
+
+    def _refuse_dense(self, head: Experiment) -> None:
+        """Find out on a few samples that Σ is dense, before `cov` fills the memory."""
+        dense, cov, p = False, self.model.functions["cov"], self.model.arguments(self.theta)
+        with suppress(ValueError, IndexError):  # the functions may take only whole records
+            n = self.first(self.theta, head, None).size
+            value = call(cov, "cov", user_input(head), p)
+            dense = len(head) == _PROBE and np.shape(value) == (n, n) and not sparse.issparse(value)
+        if dense:
+            raise ValueError(
+                f"cov returns a dense matrix, which would have {self.model.rows} rows; the limit "
+                f"is {MAX_ROWS}. Return a band or a sparse matrix, or split the record"
+            )
 
     def _evaluate(
         self, name: str, theta: Array, experiment: Experiment, convert: Callable[[Any, str], Array]
@@ -173,10 +195,12 @@ def _cov(value: Any, name: str, mean: Array) -> Array:
         later, earlier = np.tril_indices(ny)
         rows[:, later, later - earlier] = value[..., later, earlier]
         rows = rows.reshape(n, ny)
-    elif value.ndim == 2 and 0 < len(value) < n == value.shape[1]:
-        rows = np.zeros((n, len(value)))
-        for k, diagonal in enumerate(value):
+    elif value.ndim == 2 and len(value) and n == value.shape[1]:
+        rows = np.zeros((n, min(len(value), n)))
+        for k, diagonal in enumerate(value[:n]):
             rows[k:, k] = diagonal[: n - k]
+        if len(value) > n > 1:  # a square array would pass for a dense Σ
+            rows = Banded(rows, np.ones(mean.shape, bool)).dense()
     else:
         raise ValueError(
             f"{name} returned shape {value.shape}; it must be ({n}, {n}), a band (b + 1, {n}), "

@@ -46,6 +46,7 @@ class Simulator(SimulatedModel):
     initial_modes = ("estimate", "zero")
     fn: Callable[..., Any]
     sizes = tuple(2**k for k in range(9, 15))
+    noisy_mean = True
     rate, most = 1.0, 4000
 
     def __init__(

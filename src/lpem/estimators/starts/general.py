@@ -40,10 +40,14 @@ def candidates(model: GeneralModel, data: Data, initial: str) -> list[GeneralMod
         unknown = np.ones_like(unknown)
     if not ranked:
         raise judge.failure()
-    best = [model.parameters.mapping(theta) for _, theta in ranked[: _KEPT + 1]]
-    first = _guessing(model, unknown).valued(best[0]).with_noise_only(data, initial)
+    best, named = [theta for _, theta in ranked[: _KEPT + 1]], model.parameters.mapping
+    first = _guessing(model, unknown).valued(named(best[0])).with_noise_only(data, initial)
     first = _bounded(first, judge)
-    models = [first.valued(one) for one in best[: 1 if first.noise_only[unknown].all() else None]]
+    if model.noisy_mean:  # a noise of the wrong size would drown μ in the error of its simulation
+        best = [_silenced(theta, first.noise_only & unknown, judge) for theta in best]
+    models = [
+        first.valued(named(t)) for t in best[: 1 if first.noise_only[unknown].all() else None]
+    ]
     return [noise_start(one, data, initial) for one in models] if complete else models
 
 
@@ -154,6 +158,17 @@ class _Judge:
 
 def _guessing(model: GeneralModel, mask: Any) -> GeneralModel:
     return model.with_guessed(np.compress(mask, model.parameters.names).tolist())
+
+
+def _silenced(theta: Array, mask: Any, judge: _Judge) -> Array:
+    """With each parameter in `mask` at zero, where that is allowed and fits about as well."""
+    parameters = judge.model.parameters
+    for i in np.flatnonzero(mask):
+        quiet = np.where(np.arange(len(theta)) == i, 0.0, theta)
+        quiet = quiet.clip(parameters.lower, parameters.upper)
+        if judge.cost(quiet) <= 2 * judge.cost(theta):
+            theta = quiet
+    return theta
 
 
 def _bounded(model: GeneralModel, judge: _Judge) -> GeneralModel:
