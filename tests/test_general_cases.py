@@ -71,6 +71,12 @@ def test_an_unstable_guess_or_one_of_zero_gives_the_right_estimate(kind, guess):
     assert_finds(lpem.fit(build(kind, TRUTH | guess), U, record(kind)))
 
 
+def test_a_gain_that_is_far_off_does_not_lose_the_users_valley():
+    t, params = np.arange(200.0), [Param("gain", 50), Param("rate", 2.301)]
+    model = Moments(lambda t, p: p["gain"] * np.sin(p["rate"] * t), params=params)
+    assert_allclose(lpem.fit(model, t, np.sin(2.3 * t) + 0.1 * U).params["rate"], 2.3, atol=1e-3)
+
+
 def test_a_search_leaves_a_zero_at_which_the_gradient_vanishes():
     model, y = build("Moments", TRUTH | {"b": 0}, np.square), record("Moments", h=np.square)
     assert_allclose(abs(lpem.fit(model, U, y).params["b"]), 1, atol=0.03)

@@ -157,10 +157,10 @@ def test_the_monte_carlo_error_is_the_spread_between_seeds():
     G = TF([1], [1, -1.2, 0.5])
     model = Wiener(G, Saturation(-2, 2), w=Noise(0.3, G), v=Noise(0.1), offset=0)
     u, y = record(model, 200)
-    values = [model.log_likelihood(u, y, particles=64, rng=seed) for seed in range(40)]
+    values = [model.log_likelihood(u, y, particles=128, rng=seed) for seed in range(40)]
     stated = np.sqrt(np.mean([value.error**2 for value in values]))
     assert 0.65 < np.std(values) / stated < 1.5
-    assert model.log_likelihood(u, y, particles=64, rng=3) == values[3] != values[4]
+    assert model.log_likelihood(u, y, particles=128, rng=3) == values[3] != values[4]
     assert pickle.loads(pickle.dumps(values[0])).error == values[0].error
 
 

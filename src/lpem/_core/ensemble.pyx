@@ -12,6 +12,8 @@ import numpy as np
 
 from lpem.errors import Infeasible
 
+include "splitmix.pxi"
+
 cdef int UNIT = 1
 cdef double DIVERGED = 1e150  # for a sum of squares
 
@@ -33,11 +35,11 @@ cdef class Lattice:
 
     def __init__(self, quantiles, powers, seed):
         self.quantiles, self.powers, self.size = quantiles, powers, len(quantiles) // 2
-        self.seed = _mix(seed + 1)
+        self.seed = splitmix(seed + 1)
 
     cdef void draw(self, double* z, long long j) noexcept nogil:
         cdef int m, period = self.size - 1
-        cdef const double* table = &self.quantiles[_mix(self.seed + <uint64_t>j) % self.size]
+        cdef const double* table = &self.quantiles[splitmix(self.seed + <uint64_t>j) % self.size]
         cdef const int* index = &self.powers[(j % period + period) % period]
         for m in range(period):
             z[m] = table[index[m]]
@@ -51,14 +53,6 @@ cdef class Lattice:
         for j in range(count):
             self.draw(&z[j, 0], first + j)
         return result
-
-
-cdef inline uint64_t _mix(uint64_t z) noexcept nogil:
-    """SplitMix64, which gives any shift without those before it."""
-    z *= 0x9E3779B97F4A7C15ULL
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL
-    return z ^ (z >> 31)
 
 
 cdef _aligned(int rows, int columns):

@@ -37,6 +37,7 @@ cdef inline double fast_exp(double x) noexcept nogil:
     )
 
 
+include "splitmix.pxi"
 include "particles_random.pxi"
 include "particles_bank.pxi"
 include "particles_ahead.pxi"

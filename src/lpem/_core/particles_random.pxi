@@ -2,12 +2,8 @@
 # to NumPy's for each would take a third of a conditional pass.
 
 cdef inline uint64_t bits(uint64_t* state) noexcept nogil:
-    # SplitMix64
-    state[0] += 0x9E3779B97F4A7C15ULL
-    cdef uint64_t z = state[0]
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL
-    return z ^ (z >> 31)
+    state[0] += 1
+    return splitmix(state[0])
 
 
 cdef inline double uniform(uint64_t* state) noexcept nogil:

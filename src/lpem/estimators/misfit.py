@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def unless_misfit(begun: Estimate, fitted: Estimate) -> Estimate:
 def _one_step(fitted: Estimate, basis: Array) -> tuple[float, float]:
     """‖y − μ‖², and what a linear step would take off it."""
     point = fitted.model.at(fitted.theta, fitted.initial, basis)
-    pairs = zip(fitted.data, fitted.starts or [None] * len(fitted.data), strict=True)
+    pairs = zip_longest(fitted.data, fitted.starts or ())
     each = [point.sums(e, Criterion.OE_QPEM, start)[:3] for e, start in pairs]
     value, gradient, gram = (np.sum(column, axis=0) for column in zip(*each, strict=True))
     scale = np.sqrt(gram.diagonal()) + np.finfo(float).tiny

@@ -31,23 +31,21 @@ def candidates(model: GeneralModel, data: Data, initial: str) -> list[GeneralMod
         model = _bounded(model.with_noise_only(data, initial), judge)
         # A gradient may vanish at zero, so that a search would never leave it.
         zeros = (given == 0) & ~model.noise_only
-        if all(judge.is_straight(given, i, 1e-6, 0.1) for i in np.flatnonzero(zeros)):
+        if all(judge.is_straight(given, i, 1e-6, 0.1) for i in np.flatnonzero(zeros).tolist()):
             return [noise_start(_guessing(model, (given == 0) & ~zeros), data, initial)]
         unknown = given == 0
     ranked = _search(judge, unknown) if unknown.any() else []
     if not unknown.all() and not (ranked and ranked[0][0] <= _WILD * judge.power):
-        ranked = sorted(ranked + _repairs(judge), key=itemgetter(0))
-        unknown = np.ones_like(unknown)
+        ranked, unknown = _repairs(judge, ranked[0][1] if ranked else given), np.ones_like(unknown)
     if not ranked:
         raise judge.failure()
-    best, named = [theta for _, theta in ranked[: _KEPT + 1]], model.parameters.mapping
+    best, named = [theta for _, theta in ranked], model.parameters.mapping
     first = _guessing(model, unknown).valued(named(best[0])).with_noise_only(data, initial)
     first = _bounded(first, judge)
     if model.noisy_mean:  # a noise of the wrong size would drown μ in the error of its simulation
         best = [_silenced(theta, first.noise_only & unknown, judge) for theta in best]
-    models = [
-        first.valued(named(t)) for t in best[: 1 if first.noise_only[unknown].all() else None]
-    ]
+    best = best[:1] if first.noise_only[unknown].all() else best
+    models = [first.valued(named(theta)) for theta in best]
     return [noise_start(one, data, initial) for one in models] if complete else models
 
 
@@ -62,7 +60,7 @@ def noise_start(
     judge = _Judge(model, data, initial, starts)
     spread = max(judge.cost(theta), 1e-16 * judge.power) / max(judge.data.observed, 1)
     scales = np.array([*10.0 ** np.arange(-3, 2), 0.3, -0.3])
-    # One that is still zero may keep Σ singular, whatever the others are.
+    # Variances come first: while one is zero, Σ may be singular whatever the others are.
     for i in sorted(guessed, key=lambda i: parameters.upper[i] < np.inf) * min(len(guessed), 2):
         low, high = parameters.lower[i], parameters.upper[i]
         values = np.outer([spread, np.sqrt(spread), 1], scales)  # a variance, a deviation, a number
@@ -176,8 +174,8 @@ def _bounded(model: GeneralModel, judge: _Judge) -> GeneralModel:
 
     A search can rest on a bound, but not on the edge of the region where the model is defined.
     """
-    theta, names = model.theta(), []
-    for i in np.flatnonzero((model.parameters.lower < 0) & (theta >= 0)):
+    theta, lower, upper, names = model.theta(), model.parameters.lower, model.parameters.upper, []
+    for i in np.flatnonzero((lower < 0) & (upper > 0) & (theta >= 0)):
         below, zero = (np.where(np.arange(len(theta)) == i, x, theta) for x in (-1e-300, 0.0))
         if judge.cost(below) == np.inf and judge.cost(zero) < np.inf:
             names.append(model.parameters.names[i])
@@ -213,16 +211,20 @@ def _ranked(judge: _Judge, unknown: Any, units: Array, states: float) -> list[tu
     return sorted((pair for pair in scored if pair[0] < np.inf), key=itemgetter(0))
 
 
-def _repairs(judge: _Judge) -> list[tuple[float, Array]]:
-    """For values that are far off: each made smaller, all of them, and a search without them."""
-    parameters = judge.model.parameters
-    given, ranked = parameters.values, _search(judge, np.ones(len(parameters), dtype=bool))
-    masks = np.vstack([np.eye(len(given)), np.ones(len(given))])
-    for factors in (*0.7**masks, *0.1**masks, 1.0) if not np.isnan(given).any() else ():
-        theta = np.clip(given * factors, parameters.lower, parameters.upper)
-        if (cost := judge.cost(theta)) < np.inf:
-            ranked.append((cost, theta))
-    return ranked
+def _repairs(judge: _Judge, wild: Array) -> list[tuple[float, Array]]:
+    """For values that are far off: the best with some made smaller, and a search without them.
+
+    The first is kept whatever its cost, since the user may know the right valley.
+    """
+    parameters, everything = judge.model.parameters, np.ones(len(wild), dtype=bool)
+    masks, near = np.vstack([np.eye(len(wild)), everything]), []
+    if not np.isnan(wild).any():
+        linear = [i for i in range(len(wild)) if judge.is_straight(wild, i, 1.0, 1e-3)]
+        trials = (wild * factors for factors in (1.0, *0.7**masks, *0.1**masks))
+        scored = (judge.solved(t.clip(parameters.lower, parameters.upper), linear) for t in trials)
+        near = [min(scored, key=itemgetter(0))]
+    found = (pair for pair in near + _search(judge, everything) if pair[0] < np.inf)
+    return sorted(found, key=itemgetter(0))
 
 
 def _trials(

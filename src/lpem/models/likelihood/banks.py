@@ -30,7 +30,7 @@ def product(first: Array, second: Array) -> Array:
     return result
 
 
-class Form(NamedTuple):
+class Observer(NamedTuple):
     """(b z + g ε) / (1 + a q⁻¹) with unit white ε, and the covariance `start` of its state."""
 
     a: Array
@@ -39,7 +39,7 @@ class Form(NamedTuple):
     start: Array
 
     @classmethod
-    def of(cls, den: Array, b: Array, g: Array, stationary: bool, states: int = 1) -> Form:
+    def of(cls, den: Array, b: Array, g: Array, stationary: bool, states: int = 1) -> Observer:
         """The form with at least `states` states, at rest but for the noise."""
         n = max(len(den) - 1, len(b), len(g), states)
         if n > MAX_STATES:
@@ -49,7 +49,7 @@ class Form(NamedTuple):
         a, b, g = _padded(den[1:], n), _padded(b, n), _padded(g, n)
         return cls(a, b, g, _reach(a, g.T[..., None], _FOREVER if stationary else 1)[0])
 
-    def with_unknown_past(self, num: Array, variance: Array, samples: int) -> Form:
+    def with_unknown_past(self, num: Array, variance: Array, samples: int) -> Observer:
         """With the state left by an unknown input through `num`, over `samples` before the start.
 
         That input is a level plus white noise, each of this `variance`.

@@ -20,7 +20,7 @@ from lpem.blocks.block import Block
 from lpem.blocks.noise import Noise
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
-from lpem.models.likelihood.banks import Form, product
+from lpem.models.likelihood.banks import Observer, product
 from lpem.signals import Array, Experiment
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ _CONTROL = 1e-7
 class System(NamedTuple):
     """One experiment as the kernels take it. Signals are (N, L)."""
 
-    hidden_form: Form
-    output_form: Form
+    hidden_form: Observer
+    output_form: Observer
     hidden: Bank
     output: Bank
     m: Array
@@ -108,7 +108,7 @@ class Systems:
         unknown = self.filtered and self.initial != "zero"
         states = len(drive) + delay * unknown
         stationary = self.v.initial == "stationary" or skipped > 0
-        output = Form.of(product(a, D), drive, g, stationary, states)
+        output = Observer.of(product(a, D), drive, g, stationary, states)
         quiet = 0 if self.unknown or self._w_has_run else late(self.w)
         if self.filtered:
             r = y - self._mean(self.quiet, thetas, experiment)[skipped:]
@@ -196,7 +196,7 @@ class Systems:
             raise Infeasible("a noise variance is not positive")
         return np.sqrt(variance)
 
-    def _hidden_form(self, thetas: Array, experiment: Experiment) -> Form:
+    def _hidden_form(self, thetas: Array, experiment: Experiment) -> Observer:
         """w, and the response of G1 to its unknown start, over their common denominator."""
 
         def expanded(G: TF) -> Array:
@@ -209,7 +209,7 @@ class Systems:
         g = expanded(self.H_w) * self._deviation(self.w, thetas)
         drives = [_delayed(expanded(G), G.delay * (G.delay > self.lead)) for _, G in self.unknown]
         states = max(map(len, drives), default=1)
-        form = Form.of(den, g[:0], g, self._w_has_run, states)
+        form = Observer.of(den, g[:0], g, self._w_has_run, states)
         for (channel, _), drive in zip(self.unknown, drives, strict=True):
             u = experiment.u[:, channel]
             if f0 := self.model.links.f0:
