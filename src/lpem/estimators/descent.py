@@ -14,6 +14,7 @@ from lpem.models.base import Model
 from lpem.signals import Array
 
 _LONG = 10_000  # samples from which a wasted pass costs more than settling the states first
+_OVERRULED = 8  # steps that their slopes may pass although the value rose
 
 
 class Descent:
@@ -29,6 +30,7 @@ class Descent:
     def __init__(self, model: Model, terms: Terms, space: Subspace, states: States | None) -> None:
         self.model, self.terms, self.space, self.states = model, terms, space, states
         self.frame: Preconditioner | None = None
+        self.allowance = _OVERRULED
 
     def __call__(self, phi: Array) -> Linearisation:
         evaluate = partial(self.terms.total, self.model, self.space.theta(phi), self.space.basis)
@@ -79,7 +81,7 @@ class Descent:
         pending, best = self.terms.unsettled(total), self.best.at.value
         if value >= best:
             return value - 10 * (pending + self.terms.unsettled(self.best)) < best
-        return pending > 100 * self.terms.tolerance * self.terms.unit(value) + float(z.dot(z))
+        return pending > self.terms.slack * self.terms.unit(value) + float(z.dot(z))
 
     def _judged(self, after: Linearisation, step: Array) -> float:
         """The value for the solver, where the best one may have been too low by luck.
@@ -89,8 +91,11 @@ class Descent:
         before = self.best.at
         there, back = before.R @ step, after.R @ step
         change = after.value - before.value
-        if there @ there + back @ back < 2 * self.terms.unit(before.value):
-            change = float(before.z @ there + after.z @ back)
+        unit = self.terms.unit(before.value)
+        # Without a limit, values and slopes in turn could lead round in a circle, ever downhill.
+        if there @ there + back @ back < 2 * unit and self.allowance > 0:
+            actual, change = change, float(before.z @ there + after.z @ back)
+            self.allowance -= change < 0 < actual
         if self.terms.likelihood or not before.value:
             return self.value + change
         return self.value * max(1 + change / before.value, 0.0)

@@ -10,7 +10,7 @@ A piece of the experiment, with a state of its own, is shifted by the same b. So
 has b in it, whatever the criterion and the noise. The same holds for their Gauss-Newton matrices,
 in which the noise of a fitted state would pass for information about θ. In the first, the absorbed
 noise itself cancels, but the head is spent. The second counts every sample, and serves where heads
-are too much to spend. The choice rests on the data alone, so that costs of any two models compare.
+are too much to spend.
 """
 
 from __future__ import annotations
@@ -36,9 +36,10 @@ from lpem.signals import Array, Data
 #: It is left alone with fewer experiments than `_FEWEST`, or a length over `_SHORT` times as large.
 _FEWEST, _SHORT = 5, 200
 _MARGIN = 3.0  # the prior's standard deviation over that of the states
-#: The share of the whole experiments' information that is kept in any direction, and of their sum
-#: of squares. Less is left only by noise, or by a prior that outweighs the errors.
-_LEAST = 0.02
+_LEAST = 0.02  # the share of the whole experiments' information that is kept in any direction
+#: A difference falls below this share of the whole experiments' errors, sample for sample, only by
+#: exploiting a prior that outweighs them. The whole experiments then take its place.
+_FLOOR = 0.7
 
 # Kept while the data live, so that they are cut, and sent to any workers, only once.
 _PIECES: WeakKeyDictionary[Data, dict[tuple[int, bool], Pieces]] = WeakKeyDictionary()
@@ -59,20 +60,32 @@ class Jackknife(Terms):
     """The terms of the experiments and their pieces, each at its best state and with its factor."""
 
     monotone = False
-    tolerance = 1e-3
+    tolerance = 1e-2
 
     def __init__(
-        self, model: Chain, data: Data, errors: Errors, penalty: Array | None, workers: Workers
+        self,
+        model: Chain,
+        data: Data,
+        errors: Errors,
+        penalty: Array | None,
+        workers: Workers,
+        may_halve: bool = True,
     ) -> None:
         super().__init__(data, "estimate", errors, penalty, workers)
-        stationary = all(
-            one.initial != "zero" or one.white for one in model.links.w + model.links.v
-        )
-        known, key = _PIECES.setdefault(data, {}), (model.dead_time("estimate"), stationary)
+        # A second half is like a fresh experiment only in stationary noise. And a state that passes
+        # through f absorbs noise so erratically that it must cancel itself, not just on average.
+        noises = model.links.w + model.links.v
+        may_halve &= not model.links.G1 and all(n.initial != "zero" or n.white for n in noises)
+        known, key = _PIECES.setdefault(data, {}), (model.dead_time("estimate"), may_halve)
         if key not in known:
             known[key] = Pieces(data, *key)
         pieces = self.pieces = known[key]
         self.experiments, self.samples = pieces.experiments, pieces.samples
+        # What is pending shifts the score by about as much, and its noise is √(pieces) or more.
+        self.slack = 0.1 * math.sqrt(len(self.experiments))
+        self.roughness = min(self.slack / 10, 1.0) if model.links.G1 else 0.0
+        # A mode that outlasts the pieces absorbs more in the whole, above all of coloured errors.
+        self.lure = len(data) * (2.0 if errors.criterion is Criterion.OE_QPEM else 0.25)
         weight = errors.weight and _weight(pieces, errors.weight)
         self.errors = Errors(errors.criterion, weight, errors.prefilter, pieces.since)
 
@@ -95,17 +108,23 @@ class Jackknife(Terms):
         # A state that the head has used up gains the same there as in the whole.
         return np.abs(np.bincount(pieces.owners, pieces.factor * shares.gain))[pieces.owners] / 2
 
+    def _floor(self, whole: Array) -> Array:
+        floor = whole * (self.samples / self.data.observed)
+        if not self.likelihood:
+            return np.asarray(_FLOOR * floor)
+        floor.flat[0] += self.samples * math.log(_FLOOR)
+        return floor
+
     def _value(self, values: Array) -> float:
-        value, whole = self.pieces.factor @ values, values[: self.pieces.count].sum()
-        return float(value if self.likelihood else max(value, _LEAST * whole, 0.0))
+        floor = self._floor(values[: self.pieces.count].sum(keepdims=True))
+        return float(max(self.pieces.factor @ values, floor[0], -np.inf if self.likelihood else 0))
 
     def _summed(
         self, each: Array, shares: Shares | None, penalty: Array | None
     ) -> tuple[float, Factor]:
         whole = np.add.reduce(each[: self.pieces.count])
         sums = finite(np.einsum("e,eij->ij", self.pieces.factor, each))
-        if not self.likelihood and sums[0, 0] < _LEAST * whole[0, 0]:
-            sums = _LEAST * whole
+        sums = max(sums, self._floor(whole), key=lambda one: one[0, 0])
         sums[0, 0] = self._value(each[:, 0, 0])
         if penalty is not None:
             sums, whole = sums + penalty, whole + penalty
@@ -150,7 +169,7 @@ def _anchored(
     spent = spent and point.memory < 7 * pieces.rows[count + cut // 2].stop
     if spent:
         told = parts
-    tolerance = 0.3 if spent else 1e-2 if rough else 1e-4
+    tolerance = 0.3 if spent else 3e-2 if rough else 1e-4
     spread = point.typical_spread(pieces.pool)[None] * (_MARGIN / WIDTH)
     for _ in range(8):
         states = anchored(point, errors, told, warm, spread, tolerance, thorough=not spent)

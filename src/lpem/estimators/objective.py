@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -89,6 +90,11 @@ class Objective:
         count, states = len(self.data), self._states
         return list(np.empty((count, 0)) if states is None else states.values[:count])
 
+    @property
+    def lure(self) -> float:
+        """The noise variances that a spurious slow pole could gain; no start should chase those."""
+        return self._terms.lure
+
     def __call__(self, theta: Array) -> Linearisation:
         """The criterion near θ, over the columns of `basis` if there is one and else over θ."""
         if self.basis is not None:
@@ -107,6 +113,17 @@ class Objective:
         total = self._once(theta, contained, block)
         assert total.scores is not None
         return contained @ total.at.R @ contained.T, total.scores @ contained.T
+
+    def comparable(self) -> Objective:
+        """The criterion in the form that sums the same outputs for every model of these data."""
+        if not (isinstance(self.model, Chain) and isinstance(self._terms, jackknife.Jackknife)):
+            return self
+        other, workers = copy.copy(self), self._terms.workers
+        terms = jackknife.Jackknife(
+            self.model, self.data, self.errors, self.penalty, workers, False
+        )
+        other._terms, other.samples, other._states = terms, terms.samples, None
+        return other
 
     def best_starts(self, theta: Array) -> list[Array]:
         """Each experiment's best start state at θ."""
@@ -151,7 +168,7 @@ class Objective:
                     max_iter=max_iter, spent=iterations, tolerance=tolerance, samples=self.samples,
                     likelihood=self.likelihood, signal=self._signal(),
                     rough=isinstance(self.model, SimulatedModel),
-                    precision=1e-9 + self.model.roughness / self.samples,
+                    precision=1e-9 + (self.model.roughness + self._terms.roughness) / self.samples,
                 )  # fmt: skip
                 self._last = best = descent.best
                 solution = solution._replace(at=solution.at._replace(value=best.at.value))
@@ -265,12 +282,14 @@ class Objective:
         return across(basis, normals, np.where(scale > 0, scale, 1.0), movable)
 
     def _sampled_gram(self, theta: Array, basis: Array) -> Array:
-        """The Gram matrix of about `_SAMPLE` samples, without weight or start states."""
+        """The Gram matrix of about `_SAMPLE` samples, without weight and with the states held."""
         first = self.data.experiments[: math.ceil(_SAMPLE / len(self.data.experiments[0]))]
         criterion = Criterion.OE_QPEM if self.errors.weight else self.criterion
         point = self.model.at(theta, self.initial, basis)
-        sums = point.stack([e.head(_SAMPLE) for e in first], criterion).sums
-        return finite(np.add.reduce(sums)[1:, 1:])
+        starts = None if self._states is None else self._states.values[: len(first)]
+        sums = point.stack([e.head(_SAMPLE) for e in first], criterion, starts).sums
+        lanes = slice(1, 1 + basis.shape[1])
+        return finite(np.add.reduce(sums)[lanes, lanes])
 
     def _signal(self) -> float:
         """About ‖y − ȳ‖, where the residuals are in the units of y."""
@@ -292,7 +311,8 @@ class Objective:
                     _, R, pivot = factor(np.zeros(basis.shape[1]), self._sampled_gram(theta, basis))
                     frame = Preconditioner.inverting(R) if pivot < 1e-2 else None
             total = evaluate(frame, self._states)
-            loose = not terms.monotone and terms.unsettled(total) > terms.unit(total.at.value)
+            loose = terms.unsettled(total) > terms.slack * terms.unit(total.at.value)
+            loose = loose and not terms.monotone
             if total.pivot < 1e-3 and not (total.frame and total.frame.resolves(total.at.R)):
                 total = evaluate(Preconditioner.inverting(total.at.R), self._states, settled=loose)
             elif loose:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lpem.signals import Array, Data, Experiment
 
-_HALVED = 96  # the mean length up to which a head is too much to spend
+_HEAD = 24  # the fewest samples in a head, if that is at most half of the experiment
 _POOLED = 4096
 
 
@@ -28,20 +28,21 @@ def originals(data: Data) -> int:
 class Pieces:
     """All experiments, then their heads or first halves, then any second halves.
 
-    A second half is like a fresh experiment only if the noise is `stationary`.
+    Short experiments are halved if they `may_halve`, and lively ones in any case.
     """
 
-    def __init__(self, data: Data, dead_time: int, stationary: bool) -> None:
+    def __init__(self, data: Data, dead_time: int, may_halve: bool) -> None:
         whole = data.experiments
         seen = [np.flatnonzero(~np.isnan(e.y).all(axis=1)) for e in whole]
         owners = [i for i, rows in enumerate(seen) if len(rows) > 1]
         lengths = np.array([len(seen[i]) for i in owners], dtype=np.intp)
         # What the head leaves of b falls with its length, and matters more with more experiments.
-        kept = np.clip(lengths // 4, 1, round(8 * originals(data) ** (1 / 3)))
+        kept = np.maximum(lengths // 4, np.minimum(lengths // 2, _HEAD))
+        kept = np.minimum(kept, round(8 * originals(data) ** (1 / 3)))
         cuts = [int(seen[i][n]) for i, n in zip(owners, kept, strict=True)]
-        short = lengths.sum() <= _HALVED * len(owners)
-        halves = (short and stationary) or _lively([whole[i] for i in owners], cuts)
-        if halves or short:
+        short = lengths.sum() <= 4 * _HEAD * len(owners)
+        halves = (short and may_halve) or _lively([whole[i] for i in owners], cuts)
+        if halves:
             cuts = [int(seen[i][len(seen[i]) // 2]) for i in owners]
         #: The number of experiments, those of them that are cut, and whether that is in halves.
         self.halves = bool(halves)

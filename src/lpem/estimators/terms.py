@@ -48,8 +48,11 @@ class Terms:
 
     #: Whether the value is that of the given start states, and so never too low.
     monotone = True
-    #: The noise variances to which a start state is settled.
-    tolerance = 1e-5
+    #: In noise variances: to what a start state is settled, and what all may have left to gain.
+    tolerance, slack = 1e-5, 1e-3
+    #: In noise variances: how much the value depends on where the states stopped, and what a mode
+    #: can gain by absorbing noise through them.
+    roughness, lure = 0.0, 0.0
 
     def __init__(
         self, data: Data, initial: str, errors: Errors, penalty: Array | None, workers: Workers
