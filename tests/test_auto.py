@@ -55,9 +55,13 @@ def test_it_does_no_more_than_the_model_needs(model, method):
     assert lpem.fit(model, U, model.simulate(U, rng=0)).method == method
 
 
-def test_a_long_record_with_a_wrong_noise_model_spares_the_dear_stage():
+def test_a_long_record_with_a_wrong_noise_model_gives_its_noise_from_all_the_data():
     case = CASES["WH, w wrong"]
-    result = case.fit(*case.record(0, 40_000))
+    u, y = case.record(0, 40_000)
+    result = case.fit(u, y)
     assert result.estimate.stages[0].partial
     for name in ("G1.a1", "G2.a1", "f.x0"):
         assert abs(result.params[name] - case.model.params[name]) < 4 * result.stderr[name] < 0.05
+    whole = case.fit(u, y, "ol-wqpem")
+    for name in (name for name in whole.params if name.startswith(("w.", "v."))):
+        assert result.params[name] == pytest.approx(whole.params[name], abs=whole.stderr[name])

@@ -19,6 +19,7 @@ from lpem import (
     Wiener,
     WienerHammerstein,
 )
+from lpem.estimators.excerpts import excerpt
 from lpem.estimators.starts import candidates, noise_start, splits
 from lpem.signals import as_data
 
@@ -92,6 +93,28 @@ def test_several_short_experiments(initial):
 
 def test_a_long_record_that_starts_with_silence():
     assert_reaches(*PAIRS["saturation"], np.append(np.zeros(30_000), U))
+
+
+def test_an_excerpt_is_a_view_of_heads_unless_they_are_dull_or_a_period_is_cut():
+    u = np.random.default_rng(0).standard_normal((8, 1000))
+    part, initial = excerpt(as_data(list(u), list(u)), 400, "zero")
+    assert (initial, len(part)) == ("zero", 3)
+    assert all(np.shares_memory(e.u[0], u[:, 0]) for e in part)
+    assert excerpt(as_data(list(u), list(u)), 400, "periodic")[1] == "estimate"
+    assert excerpt(as_data(list(u), list(u)), 1000, "periodic")[1] == "periodic"
+    y = np.where(np.arange(1000) < 700, np.nan, u[0])
+    part, initial = excerpt(as_data(u[0], y), 100, "zero")
+    assert (initial, part.observed) == ("estimate", 100)
+
+
+def test_a_short_periodic_record_gets_no_spurious_integrator():
+    G = TF([0.3, 0.2, 0.1], [1, -1.1, 0.5]), TF([0.5, -0.2, 0.1], [1, -0.6, 0.2])
+    w, F = Noise(0.05, TF([1], [1, -0.6])), TF.free(3, 2)
+    truth = WienerHammerstein(G[0], Sigmoid(2, 2, 0.1), G[1], w=w, v=Noise(0.002))
+    model = WienerHammerstein(F, Sigmoid(), F, w=Noise.free(nd=1))
+    y = truth.simulate(U[:500], rng=1, initial="periodic")
+    found = lpem.fit(model, U[:500], y, initial="periodic").model
+    assert np.abs([*found.G1.poles, *found.G2.poles]).max() < 0.9
 
 
 def test_a_pole_at_0_999():

@@ -38,6 +38,18 @@ CASES = {
         lpem.WienerHammerstein(TF.free(2, 1), Polynomial.free(2), TF.free(1, 1), w=Noise()),
         "G1.a1",
     ),
+    "hw": lambda: (
+        lpem.HammersteinWiener(
+            Polynomial([0, 1, 0.3]),
+            _g(),
+            Sigmoid(6, 0.8, 0),
+            w=Noise(0.05),
+            v=Noise(0.01),
+            offset=0,
+        ),
+        lpem.HammersteinWiener(Polynomial.free(2), TF.free(2, 1), Sigmoid(), w=Noise()),
+        "G.a1",
+    ),
     "bj": lambda: (
         lpem.Hammerstein(Polynomial([0, 1]), _g(), v=Noise(0.02, TF([1], [1, -0.5])), offset=0),
         lpem.bj(2, 0, 1, 1, nk=0),
@@ -122,7 +134,7 @@ def test_noise_free_data_give_the_exact_model(case, method):
 
 
 @every_model
-@pytest.mark.parametrize("method", ["oe-qpem", "ol-wqpem"])
+@every_method
 def test_no_state_leaks_between_experiments_of_unequal_length(case, method):
     model, u, y = record(case)
     pieces = [slice(600, 1000), slice(0, 37), slice(50, 580)]
@@ -226,6 +238,107 @@ def test_a_slow_pole_is_found_also_from_an_unstable_guess(method, guess):
     result = lpem.fit(lpem.Wiener(G, Polynomial.free(2), w=None), u[1000:], y[1000:], method=method)
     assert result.converged
     assert result.params["a"] == pytest.approx(-0.999, abs=2e-5)
+
+
+@pytest.mark.parametrize("seed", [0, 2, 4, 6])
+def test_a_slow_pole_is_found_in_a_short_record_that_starts_in_a_saturation(seed):
+    truth = lpem.Wiener(TF([0.03], [1, -0.999]), Sigmoid(2, 2, 0.1), w=Noise(0.05), v=Noise(0.002))
+    u = np.random.default_rng(seed).standard_normal(1500)
+    y, mean = truth.simulate(u, rng=seed)[1000:], truth.mean(u)[1000:]
+    result = lpem.fit(lpem.Wiener(TF.free(1, 1), Sigmoid(), w=Noise()), u[1000:], y)
+    assert result.converged
+    assert 0.99 < pole(result) < 1
+    assert np.mean(result.residuals**2) < 1.05 * np.mean((y - mean) ** 2)
+
+
+@pytest.mark.parametrize("method", ["oe-qpem", "ol-wqpem"])
+def test_a_pole_that_the_data_put_at_one_is_a_minimum_unless_they_put_it_beyond(method):
+    rng = np.random.default_rng(8)
+    u, v = rng.normal(size=(2, 300))
+    model = lpem.Hammerstein(
+        Polynomial([0, 1]), TF([Param("b", 1)], [1, Param("a", -0.9)]), offset=0
+    )
+    near, beyond = (lfilter([1], [1, -p], u) + v for p in (1.0001, 1.01))
+    result = lpem.fit(model, u, near, method=method, initial="zero")
+    assert result.converged and "integrator" in result.message
+    total = np.cumsum(u)
+    assert result.params["b"] == pytest.approx(total @ near / (total @ total), rel=1e-3)
+    with pytest.warns(lpem.ConvergenceWarning):
+        lpem.fit(model, u, beyond, method=method, initial="zero")
+
+
+@every_model
+@every_method
+def test_a_prediction_does_not_see_later_outputs_and_a_forecast_needs_none(case, method):
+    model, (_, u, y) = fitted(case, method).model, record(case)
+    u, y = u[:80], y[:80]
+    before, after = model.predict(u, y), model.predict(u, _with(y, 50, 9.0))
+    np.testing.assert_allclose(after[:51], before[:51], atol=1e-12)
+    sigma = model.covariance(u, initial="zero")
+    gain = np.linalg.solve(sigma[:70, :70], sigma[:70, 70:])
+    _, var = model.forecast(u[:70], y[:70], u[70:], initial="zero")
+    np.testing.assert_allclose(var, np.diag(sigma[70:, 70:] - sigma[70:, :70] @ gain), rtol=1e-4)
+
+
+@every_model
+@every_method
+def test_a_saved_fit_predicts_the_same(case, method, tmp_path):
+    result, (_, u, y) = fitted(case, method), record(case)
+    result.save(tmp_path / "fit.json")
+    loaded = lpem.load(tmp_path / "fit.json")
+    np.testing.assert_array_equal(loaded.model.predict(u, y), result.model.predict(u, y))
+    assert (tmp_path / "fit.json").stat().st_size < 20_000
+
+
+def _wrapped(structure, G):
+    """The model of that structure round G, with only G and the noises free."""
+    f, noises = Sigmoid(3, 1.5, 0), {"w": Noise(Param("w", 0.05)), "v": Noise(Param("v", 0.01))}
+    if structure == "hammerstein":
+        return lpem.Hammerstein(f, G, v=noises["v"], offset=0)
+    if structure == "wiener":
+        return lpem.Wiener(G, f, **noises, offset=0)
+    if structure == "wh":
+        return lpem.WienerHammerstein(G, f, TF([1], [1, 0.4]), **noises, offset=0)
+    return lpem.HammersteinWiener(Polynomial([0, 1, 0.3]), G, f, **noises, offset=0)
+
+
+every_structure = pytest.mark.parametrize("structure", ["hammerstein", "wiener", "wh", "hw"])
+
+
+@every_structure
+@every_method
+def test_a_parameter_that_the_data_cannot_tell_is_named_and_spoils_no_other(structure, method):
+    u = np.random.default_rng(6).normal(size=600)
+    y = _wrapped(structure, _g()).simulate(u, rng=6)
+    G = TF([Param("b", 0.5), 0.3], [1, Param("a", -0.6)])
+    plain = lpem.fit(_wrapped(structure, G), u, y, method=method)
+    idle = TF([*G.num_terms, 0 * Param("idle", 1.0)], [1, *G.den_terms])
+    result = lpem.fit(_wrapped(structure, idle), u, y, method=method)
+    assert result.stderr["idle"] == np.inf
+    assert "idle" in result.summary()
+    for name in "ab":
+        assert result.params[name] == pytest.approx(plain.params[name], abs=plain.stderr[name] / 3)
+        assert result.stderr[name] == pytest.approx(plain.stderr[name], rel=0.2)
+
+
+@every_structure
+@pytest.mark.parametrize("delay", [0, 1, 5])
+def test_a_delay_is_kept_exactly_in_a_block_model(structure, delay):
+    u = np.random.default_rng(4).normal(size=300)
+    y = _wrapped(structure, TF([0] * delay + [0.8], [1, -0.5])).simulate(u, noise=False)
+    model = lpem.fit(_wrapped(structure, TF.free(1, 1, delay)), u, y).model
+    G = model.G1 if structure == "wh" else model.G
+    np.testing.assert_allclose(G.num, [0] * delay + [0.8], atol=1e-7)
+
+
+@every_structure
+@every_method
+def test_a_coefficient_that_is_zero_and_starts_there_in_a_block_model(structure, method):
+    u = np.random.default_rng(5).normal(size=1000)
+    model = _wrapped(structure, TF([Param("b0", 0.8), Param("b1", 0.0)], [1, Param("a", 0.0)]))
+    model = model.with_params(a=-0.5)
+    result = lpem.fit(model, u, model.simulate(u, rng=5), method=method)
+    assert abs(result.params["b1"]) < 4 * result.stderr["b1"] < 0.2
 
 
 @pytest.mark.parametrize("delay", [0, 1, 5])

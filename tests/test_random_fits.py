@@ -1,0 +1,29 @@
+"""Random models, methods and records. `python bench/random_fits.py` runs many more."""
+
+import pytest
+from random_fits import faults, fit, gain_of_polishing, random_case
+
+import lpem
+
+#: Seeds that once crashed, or ended with a nonsensical variance, a lost state or a hidden mode.
+ONCE_WRONG = [34, 121, 186, 211]
+
+
+@pytest.mark.parametrize("seed", [*range(40, 64), *ONCE_WRONG])
+def test_a_fit_is_finite_and_converged_only_at_a_minimum(seed):
+    case = random_case(seed)
+    result = fit(case)
+    assert result is None or faults(case, result) == [], case.words
+
+
+def test_polishing_notices_a_fit_that_stopped_early():
+    case = next(
+        case
+        for case in map(random_case, range(100))
+        if case.words.startswith("wiener, oe-qpem") and case.mean is not None
+    )
+    found = fit(case).model
+    start = found.with_params({name: 0.8 * value for name, value in found.params.items()})
+    with pytest.warns(lpem.ConvergenceWarning):
+        early = lpem.fit(start, case.u, case.y, method="oe-qpem", initial=case.initial, max_iter=0)
+    assert gain_of_polishing(case, early) > 10
