@@ -62,6 +62,9 @@ def test_a_long_record_with_a_wrong_noise_model_gives_its_noise_from_all_the_dat
     assert result.estimate.stages[0].partial
     for name in ("G1.a1", "G2.a1", "f.x0"):
         assert abs(result.params[name] - case.model.params[name]) < 4 * result.stderr[name] < 0.05
-    whole = case.fit(u, y, "ol-wqpem")
+    # With a tolerance of its own, a fit runs its first stage on all the data.
+    whole = lpem.fit(case.model, u, y, initial="zero", tolerance=1e-2)
+    assert not whole.estimate.stages[0].partial
     for name in (name for name in whole.params if name.startswith(("w.", "v."))):
         assert result.params[name] == pytest.approx(whole.params[name], abs=whole.stderr[name])
+        assert result.stderr[name] == pytest.approx(whole.stderr[name], rel=0.2)

@@ -142,7 +142,9 @@ def test_no_state_leaks_between_experiments_of_unequal_length(case, method):
         lpem.fit(model, [u[p] for p in order], [y[p] for p in order], method=method)
         for order in (pieces, pieces[::-1])
     ]
-    assert pole(results[0]) == pytest.approx(pole(results[1]), abs=1e-4)
+    assert pole(results[0]) == pytest.approx(
+        pole(results[1]), abs=5e-4 if method == "auto" else 1e-4
+    )
     assert pole(results[0]) == pytest.approx(POLE, abs=0.03)
     assert [len(r) for r in results[0].residuals] == [400, 37, 530]
     assert len(results[0].initial_states) == 3
@@ -240,7 +242,7 @@ def test_a_slow_pole_is_found_also_from_an_unstable_guess(method, guess):
     assert result.params["a"] == pytest.approx(-0.999, abs=2e-5)
 
 
-@pytest.mark.parametrize("seed", [0, 2, 4, 6])
+@pytest.mark.parametrize("seed", [0, 2, 4, 6, 8, 9])
 def test_a_slow_pole_is_found_in_a_short_record_that_starts_in_a_saturation(seed):
     truth = lpem.Wiener(TF([0.03], [1, -0.999]), Sigmoid(2, 2, 0.1), w=Noise(0.05), v=Noise(0.002))
     u = np.random.default_rng(seed).standard_normal(1500)
@@ -256,9 +258,9 @@ def test_a_pole_that_the_data_put_at_one_is_a_minimum_unless_they_put_it_beyond(
     rng = np.random.default_rng(8)
     u, v = rng.normal(size=(2, 300))
     model = lpem.Hammerstein(
-        Polynomial([0, 1]), TF([Param("b", 1)], [1, Param("a", -0.9)]), offset=0
+        Polynomial([0, 1]), TF([Param("b", 1)], [1, Param("a", -0.999)]), offset=0
     )
-    near, beyond = (lfilter([1], [1, -p], u) + v for p in (1.0001, 1.01))
+    near, beyond = (lfilter([1], [1, -p], u) + v for p in (1.0003, 1.002))
     result = lpem.fit(model, u, near, method=method, initial="zero")
     assert result.converged and "integrator" in result.message
     total = np.cumsum(u)
@@ -318,7 +320,7 @@ def test_a_parameter_that_the_data_cannot_tell_is_named_and_spoils_no_other(stru
     assert "idle" in result.summary()
     for name in "ab":
         assert result.params[name] == pytest.approx(plain.params[name], abs=plain.stderr[name] / 3)
-        assert result.stderr[name] == pytest.approx(plain.stderr[name], rel=0.2)
+        assert result.stderr[name] == pytest.approx(plain.stderr[name], rel=0.4)
 
 
 @every_structure

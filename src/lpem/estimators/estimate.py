@@ -225,11 +225,11 @@ class Estimate:
         return replace(self.equivalent(change(self.model), data), stages=stages, trace=trace)
 
     def _carried(self, old: Estimate | ModelWeight, model: Model, data: Data) -> list[Array] | None:
-        """A search for them from nothing might end in a saturation."""
+        """The start states of `old` for `model`. A new search might end in a saturation."""
         if not (old.starts and len(old.starts[0])):
             return old.starts
         assert isinstance(old.model, Chain) and isinstance(model, Chain)
-        return list(gauge.carried(old.starts, (old.model, self.data), (model, data)))
+        return gauge.carried(old.starts, (old.model, self.data), (model, data))
 
     def _at_an_integrator(
         self, objective: Objective, stuck: Solution, limits: dict[str, Any]

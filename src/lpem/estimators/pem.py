@@ -118,8 +118,13 @@ def start_of(
 
 
 def _candidates(estimate: Estimate) -> list[Estimate]:
-    models = starts.candidates(estimate.model, estimate.data, estimate.initial)
-    return [estimate if m is estimate.model else replace(estimate, model=m) for m in models]
+    found = starts.candidates_with_states(estimate.model, estimate.data, estimate.initial)
+    return [
+        estimate
+        if model is estimate.model
+        else replace(estimate, model=model, starts=states or estimate.starts)
+        for model, states in found
+    ]
 
 
 def _best(candidates: list[Estimate], finish: Callable[[Estimate], Estimate]) -> Estimate:

@@ -135,8 +135,10 @@ def inner_signal(
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def carried(starts: Sequence[Array], old: tuple[Chain, Data], new: tuple[Chain, Data]) -> Array:
-    """The start states (E, n) with which a moved chain gives the outputs that the `old` one did.
+def carried(
+    starts: Sequence[Array], old: tuple[Chain, Data], new: tuple[Chain, Data]
+) -> list[Array]:
+    """The start states with which a moved chain gives the outputs that the `old` one did.
 
     A state's distance from an equilibrium scales as its filter's output does.
     """
@@ -146,7 +148,7 @@ def carried(starts: Sequence[Array], old: tuple[Chain, Data], new: tuple[Chain, 
     inner = [factors[target] for _, order, _, target in layout.G1 for _ in range(order)]
     if new[0].links.f:
         scale[: len(inner)] = inner
-    return np.asarray(after + scale * (np.array(starts) - before))
+    return list(after + scale * (np.array(starts) - before))
 
 
 def _bearings(model: Chain, data: Data) -> tuple[Array, Array]:

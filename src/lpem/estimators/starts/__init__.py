@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lpem.estimators.starts import general, linear
-from lpem.estimators.starts.chain import chain_candidates
+from lpem.estimators.starts.chain import chain_start
 from lpem.estimators.starts.noise import chain_noise_start
 from lpem.models.base import Model
 from lpem.models.chain import Chain
@@ -22,10 +22,19 @@ def candidates(model: Model, data: Data, initial: str) -> Sequence[Model]:
     if isinstance(model, LinearModel):
         return linear.candidates(model, data, initial)
     if isinstance(model, Chain):
-        return chain_candidates(model, data, initial)
+        return [chain_start(model, data, initial)[0]]
     if isinstance(model, GeneralModel):
         return general.candidates(model, data, initial)
     return [model]
+
+
+def candidates_with_states(
+    model: Model, data: Data, initial: str
+) -> Sequence[tuple[Model, list[Array] | None]]:
+    """The `candidates`, each with its start states if the search has found them."""
+    if isinstance(model, Chain) and not isinstance(model, LinearModel):
+        return [chain_start(model, data, initial)]
+    return [(one, None) for one in candidates(model, data, initial)]
 
 
 def noise_start(

@@ -28,24 +28,27 @@ _FINALISTS = 3
 _RESPLITS = 3
 
 
-def chain_candidates(model: Chain, data: Data, initial: str) -> list[Chain]:
-    """Models with a value for every parameter of the mean, best first."""
+def chain_start(model: Chain, data: Data, initial: str) -> tuple[Chain, list[Array] | None]:
+    """The model with a value for every parameter of the mean, and start states if they matter."""
     model = _without_unstable_guesses(model)
     links = model.links
     blocks = [*links.f0, *links.f, *(G for row in (*links.G1, *links.G2) for G in row)]
     if not any(is_unknown(c) for block in blocks for c in block.terms) and not any(
         isinstance(block, Spline) and block.knots is None for block in blocks
     ):
-        return [_finished(model, data, initial)]
-    centred, data, restore = gauge.centred(model, data, initial)
+        return _finished(model, data, initial), None
+    centred, shifted, restore = gauge.centred(model, data, initial)
     assert isinstance(centred, Chain)
     with np.errstate(all="ignore"):  # a poor sketch may overflow, and then loses
-        best = restore(_searched(centred, data, initial))
-    assert isinstance(best, Chain)
-    return [best.valued({name: x for name, x in model.params.items() if x is not None})]
+        found, starts = _searched(centred, shifted, initial)
+        best = restore(found)
+        assert isinstance(best, Chain)
+        if starts and len(starts[0]) and shifted is not data:
+            starts = gauge.carried(starts, (found, shifted), (best, data))
+    return best.valued({name: x for name, x in model.params.items() if x is not None}), starts
 
 
-def _searched(model: Chain, data: Data, initial: str) -> Chain:
+def _searched(model: Chain, data: Data, initial: str) -> tuple[Chain, list[Array] | None]:
     surrogate = Surrogate(model, *excerpt(data, _SEARCH_SAMPLES, initial))
     longer = data.observed > 2 * surrogate.data.observed
     if longer and model.links.G1 and surrogate.sketcher.linear_share < 0.8:  # noisy, maybe
@@ -55,12 +58,21 @@ def _searched(model: Chain, data: Data, initial: str) -> Chain:
     fits = [(one.model, one.starts) for one in _distinct(surrogate, close)]
     fits += [(chain, []) for chain in surrogate.without_hidden_modes(fits[0][0])]
     part, mode = excerpt(data, _FINAL_SAMPLES, initial)
-    finalists = [_finished(transferred(surrogate, *fit, data), part, mode) for fit in fits]
+    whole = surrogate.data.observed == data.observed and len(surrogate.data) == len(data)
+
+    def finalist(chain: Chain, starts: list[Array]) -> tuple[Chain, list[Array] | None]:
+        own = _finished(transferred(surrogate, chain, starts, data), part, mode)
+        # Behind a slow filter, a search for the states from nothing may end in a saturation.
+        if whole and starts and len(starts[0]) and initial == "estimate" and not model.links.f0:
+            return own, gauge.carried(starts, (chain, surrogate.data), (own, data))
+        return own, None
+
+    finalists = [finalist(*fit) for fit in fits]
     if len(finalists) == 1:
         return finalists[0]
     final = Race()
-    final.run(Entrant(one, part, mode, surrogate.weight) for one in finalists)
-    return final.field[0].model
+    final.run(Entrant(one, part, mode, surrogate.weight, starts) for one, starts in finalists)
+    return final.field[0].model, final.field[0].starts if part is data else None
 
 
 def _field(surrogate: Surrogate) -> list[Entrant]:

@@ -28,9 +28,16 @@ _SLOW = 0.1  # 1 − |pole|², from which a pole has a handicap
 class Entrant:
     """A search that can be carried on. `cost` is infinite where the model has no mean."""
 
-    def __init__(self, model: Chain, data: Data, initial: str, weight: Chain | None = None) -> None:
+    def __init__(
+        self,
+        model: Chain,
+        data: Data,
+        initial: str,
+        weight: Chain | None = None,
+        starts: list[Array] | None = None,
+    ) -> None:
         criterion = Criterion.OE_QPEM if weight is None else Criterion.OE_WQPEM
-        self._objective = Objective(model, data, criterion, initial, weight=weight)
+        self._objective = Objective(model, data, criterion, initial, weight=weight, starts=starts)
         #: The best point so far.
         self.model = model
         #: The criterion there, with `handicap`.

@@ -88,9 +88,12 @@ class Surrogate:
         would fit the noise. With many unknown starts even a little colour matters: a pole near 1
         would give each experiment a level of its own, and gain more than the true model does.
         """
+        many = self.initial == "estimate" and len(self.data) > 4
+        if not (many or (self.G1 and self.G2)):
+            return None
         whiteners = [whitener for whitener, _ in self.sketcher.whitened_residuals]
-        least = 1.05 if self.initial == "estimate" and len(self.data) > 4 else 2
-        if not self.G1 or not self.G2 or max(one @ one for one in whiteners) < least:
+        least = 1.05 if many else 2
+        if max(one @ one for one in whiteners) < least:
             return None
         return self.model.with_links(
             f0=(),
