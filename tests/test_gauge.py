@@ -17,7 +17,7 @@ from lpem import (
     Wiener,
     WienerHammerstein,
 )
-from lpem.models import gauge
+from lpem.models import centring, gauge
 from lpem.signals import as_data
 
 U = np.random.default_rng(0).standard_normal(200)
@@ -158,7 +158,7 @@ def test_only_knots_left_to_the_fit_are_moved():
 )
 def test_centred_problem_has_the_same_errors_and_a_way_back(name):
     model, data = MODELS[name][0], as_data(U + 5, U + 100)
-    near, (shifted,), restore = gauge.centred(model, data, "periodic")
+    near, (shifted,), restore = centring.centred(model, data, "periodic")
     assert (abs(shifted.u.mean()) < 1e-9) == (name != "square wh")
     np.testing.assert_allclose(
         shifted.y[:, 0] - near.mean(shifted.u, initial="periodic"),

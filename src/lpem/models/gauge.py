@@ -15,21 +15,22 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lpem._core.poles import settling_time
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Polynomial, Sigmoid
 from lpem.blocks.param import Coefficient, Param
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
 from lpem.models.base import Model
+from lpem.models.centring import centred as centred
+from lpem.models.centring import levels
 from lpem.models.chain import Chain
 from lpem.models.moves import Move, moved, moved_values, static_gain, with_wanted
+from lpem.models.moves import reflected as reflected
 from lpem.signals import Array, Data, Experiment
 
 M = TypeVar("M", bound=Model)
 
 _OMEGA = np.linspace(0, np.pi, 513)
-_KEEPS = ((), ("s",), ("z",), ("z", "s"))
 
 
 class _Freedom(NamedTuple):
@@ -44,14 +45,6 @@ class _Freedom(NamedTuple):
     step: float = 1e-6
     #: For a model, a cheaper stand-in for `excess` that has the same value and gradient there.
     near: Callable[[Chain], Callable[[Chain], float]] | None = None
-
-
-class Centred(NamedTuple):
-    """A problem about its operating point. `restore` takes a model of it back."""
-
-    model: Model
-    data: Data
-    restore: Callable[[Model], Model]
 
 
 def normalise(model: M, data: Data, initial: str) -> tuple[M, list[str]]:
@@ -153,8 +146,8 @@ def carried(
 
 def _bearings(model: Chain, data: Data) -> tuple[Array, Array]:
     """How f's input answers a change of u, and the equilibria for the mean inputs."""
-    levels = [Experiment(e.u.mean(axis=0, keepdims=True), e.y[:1]) for e in data]
-    equilibria = model.at(np.nan_to_num(model.parameters.values), "estimate").equilibria(levels)
+    means = [Experiment(e.u.mean(axis=0, keepdims=True), e.y[:1]) for e in data]
+    equilibria = model.at(np.nan_to_num(model.parameters.values), "estimate").equilibria(means)
     u = max(data, key=len).u
     u = u[:: len(u) // 256 + 1]
     if not model.links.f:
@@ -162,66 +155,6 @@ def _bearings(model: Chain, data: Data) -> tuple[Array, Array]:
     u = np.tile(u, (1 + model.layout.dead_time // len(u), 1))
     probes = [Experiment(one, u[:, :0]) for one in (u, u[::-1].copy())]
     return np.subtract(*np.split(inner_signal(model, probes, "zero"), 2)), equilibria
-
-
-def centred(model: Model, data: Data, initial: str) -> Centred:
-    """The same problem with the means of u and y taken out, as far as free parameters absorb them.
-
-    A large mean of u ties every filter coefficient to the offset through the static gain, which
-    bends the valley that a search must follow.
-    """
-    same = Centred(model, data, lambda fitted: fitted)
-    if not isinstance(model, Chain) or not any(isinstance(c, Param) for c in model.links.offset):
-        return same
-    u_mean = _levels([e.u for e in data]) if initial != "zero" else np.zeros(data.nu)
-    y_mean = _levels([e.y for e in data])
-    attempts = [(u_mean, keep) for keep in _KEEPS] if u_mean.any() else []
-    attempts += [(0 * u_mean, ())] if y_mean.any() else []
-    for level, keep in attempts:
-        there, back = (
-            Move({}, {"u": dict(enumerate(k * level)), "y": dict(enumerate(k * y_mean))}, keep)
-            for k in (-1, 1)
-        )
-        if _holds_everywhere(model, there, initial) and (result := moved(model, there, initial)):
-            lost = np.isnan(result.parameters.values) & ~np.isnan(model.parameters.values)
-            if not lost.any():
-                shifted = tuple(Experiment(e.u - level, e.y - y_mean) for e in data)
-                return Centred(result, Data(shifted, data.listed), partial(_back, back, initial))
-    return same
-
-
-def _back(move: Move, initial: str, model: Model) -> Model:
-    result = moved(model, move, initial) if isinstance(model, Chain) else None
-    if result is None:
-        raise ValueError("the fitted model integrates its input, so u has no operating point")
-    return result
-
-
-def _levels(signals: list[Array]) -> Array:
-    """The mean of each channel where it is large beside the spread, else zero."""
-    thinned = np.concatenate([x[:: len(x) // 1024 | 1] for x in signals])
-    # The usual case, and a cheap one: all of the sums are far too small.
-    sums, squares = np.ones(len(thinned)).dot(thinned), np.einsum("ij,ij->j", thinned, thinned)
-    if all((6 * sums * sums < len(thinned) * squares).tolist()):
-        return np.zeros(len(sums))
-    seen = ~np.isnan(thinned)
-    count = np.maximum(seen.sum(axis=0), 1)
-    mean = np.where(seen, thinned, 0.0).sum(axis=0) / count
-    spread = (np.where(seen, thinned - mean, 0.0) ** 2).sum(axis=0) / count
-    return np.where(4 * mean * mean > spread, mean, 0.0)
-
-
-def _holds_everywhere(model: Chain, move: Move, initial: str) -> bool:
-    """Whether `move` exists at a θ with nothing special about it, and moves no bounded value."""
-    p = model.parameters
-    theta = np.where(np.isnan(p.values), 0.01 * np.sqrt(np.arange(1, len(p) + 1)), p.values)
-    theta = np.clip(np.where(theta == 0, 1e-3, theta), p.lower, p.upper)
-    try:
-        values = moved_values(model.valued(p.mapping(theta)), move, initial)
-    except ValueError:  # the stand-in values contradict given ones
-        return False
-    bounded = np.flatnonzero(np.isfinite(p.lower) | np.isfinite(p.upper))
-    return values is not None and all(values[p.names[i]] == theta[i] for i in bounded)
 
 
 def _freedoms(model: Chain, data: Data, initial: str) -> Iterator[_Freedom]:
@@ -349,7 +282,7 @@ def _anchor(model: Chain, link: str, i: int, data: Data) -> float:
     if (knots := getattr(f, "knots", None)) is not None:
         return 0.0 if knots[0] <= 0 <= knots[-1] else float(knots[len(knots) // 2])
     if link == "f0" and model.links.f:  # f0(0) = 0 could put x far from where f is expanded
-        level = _levels([e.u for e in data])[i]
+        level = levels([e.u for e in data])[i]
         return float(level) if all((e.u[:, i] * level > 0).all() for e in data) else 0.0
     return 0.0
 
@@ -414,35 +347,6 @@ def _is_negative(link: str, row: int | None, column: int | None, model: Chain) -
             slight = abs(num.sum()) < 0.05 * np.abs(num).sum()
             return bool((num[np.argmax(np.abs(num))] if slight else static_gain(G)) < 0)
     return False
-
-
-def reflected(model: Chain) -> Chain:
-    """With the zeros of free noise filters inside the unit circle, and the same spectra."""
-    for noise in (*model.links.w, *model.links.v):
-        if noise.channels > 1 or noise.initial == "zero" or len(noise.terms) < 3:
-            continue
-        H = noise.filters[0]
-        num = H.values[: H.nb]
-        if not _has_param(H.num_terms) or np.isnan(num).any() or not num[0]:
-            continue
-        if settling_time(num) >= 0:
-            continue
-        zeros = np.roots(num)
-        outside = np.abs(zeros) > 1
-        if outside.any():
-            gain = float(np.abs(zeros[outside]).prod())
-            zeros[outside] = 1 / zeros[outside].conj()
-            num = num[0] * np.poly(zeros).real
-            own = noise.terms[: 1 + H.nb]
-            others = list(model.terms)
-            for c in own:
-                others.remove(c)
-            for values in ([noise.var * gain**2, *num], [noise.var, *(gain * num)]):
-                wanted = [*zip(own, values, strict=True), *((c, float(c)) for c in others)]
-                if result := with_wanted(model, wanted):
-                    model = result
-                    break
-    return model
 
 
 def _direction(model: Chain, freedom: _Freedom, initial: str) -> Array:

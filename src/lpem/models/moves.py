@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from lpem._core.poles import settling_time
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Nonlinearity, Spline
 from lpem.blocks.param import Coefficient, Param
@@ -84,6 +85,35 @@ def with_wanted(model: Chain, wanted: Wanted) -> Chain | None:
         if value != parameters.values[i]:
             changes[name] = None if math.isnan(value) else value
     return model.valued(changes) if changes else model
+
+
+def reflected(model: Chain) -> Chain:
+    """With the zeros of free noise filters inside the unit circle, and the same spectra."""
+    for noise in (*model.links.w, *model.links.v):
+        if noise.channels > 1 or noise.initial == "zero" or len(noise.terms) < 3:
+            continue
+        H = noise.filters[0]
+        num = H.values[: H.nb]
+        if not any(isinstance(c, Param) for c in H.num_terms) or np.isnan(num).any() or not num[0]:
+            continue
+        if settling_time(num) >= 0:
+            continue
+        zeros = np.roots(num)
+        outside = np.abs(zeros) > 1
+        if outside.any():
+            gain = float(np.abs(zeros[outside]).prod())
+            zeros[outside] = 1 / zeros[outside].conj()
+            num = num[0] * np.poly(zeros).real
+            own = noise.terms[: 1 + H.nb]
+            others = list(model.terms)
+            for c in own:
+                others.remove(c)
+            for values in ([noise.var * gain**2, *num], [noise.var, *(gain * num)]):
+                wanted = [*zip(own, values, strict=True), *((c, float(c)) for c in others)]
+                if result := with_wanted(model, wanted):
+                    model = result
+                    break
+    return model
 
 
 def static_gain(G: TF) -> float:

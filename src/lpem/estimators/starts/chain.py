@@ -17,7 +17,7 @@ from lpem.estimators.starts.shapes import Filter, is_stable, is_unknown
 from lpem.estimators.starts.sketches import FIELD, Sketch, alike
 from lpem.estimators.starts.surrogate import Surrogate
 from lpem.estimators.starts.transfer import assigned, transferred
-from lpem.models import gauge
+from lpem.models import centring, gauge
 from lpem.models.chain import Chain
 from lpem.models.point import Infeasible
 from lpem.signals import Array, Data
@@ -37,7 +37,7 @@ def chain_start(model: Chain, data: Data, initial: str) -> tuple[Chain, list[Arr
         isinstance(block, Spline) and block.knots is None for block in blocks
     ):
         return _finished(model, data, initial), None
-    centred, shifted, restore = gauge.centred(model, data, initial)
+    centred, shifted, restore = centring.centred(model, data, initial)
     assert isinstance(centred, Chain)
     with np.errstate(all="ignore"):  # a poor sketch may overflow, and then loses
         found, starts = _searched(centred, shifted, initial)

@@ -66,6 +66,8 @@ def matched(f: Nonlinearity, curve: Curve) -> Match:
         for k in order[:_REFINED]:
             with suppress(Infeasible):
                 found.append(problem.refined(starts[k]))
+            if len(found) == 2 and abs(problem.cost(found[0]) / problem.cost(found[1]) - 1) < 0.01:
+                break
         if not found:
             raise ValueError(
                 f"found no start values at which {f!r} is finite on the data; "
