@@ -94,6 +94,9 @@ def test_noise_free_data_give_the_exact_model(kind, method):
 def test_noise_free_data_need_no_likelihood(method):
     y = build("Moments", TRUTH).mean(U)
     assert_allclose(lpem.fit(build("StateSpace"), U, y, method=method).params["a"], 0.7)
+    y = y + 0.2 * y * y
+    model = lpem.Wiener(TF.free(1, 1, nk=1), lpem.Polynomial.free(2), w=Noise())
+    assert_allclose(lpem.fit(model, U, y, method=method).params["G.a1"], -0.7)
 
 
 @each_kind

@@ -177,7 +177,8 @@ def opening(start: Estimate) -> tuple[Hidden, Frame, Array] | None:
 def _is_exact(start: Estimate) -> bool:
     """Whether the data are free of noise, so that no likelihood could add to the start."""
     spread = max(np.nanstd(e.y) for e in start.data if not np.isnan(e.y).all())
-    return start.main.criterion is Criterion.OE_QPEM and start.cost <= (1e-7 * spread) ** 2
+    error = start.objective(Criterion.OE_QPEM).value(start.theta) / start.data.observed
+    return bool(error <= (1e-6 * spread) ** 2)
 
 
 def _without_start(y: Array) -> Array:
@@ -211,7 +212,7 @@ def concluded(
 def gaussian(start: Estimate) -> Estimate:
     """The maximum-likelihood estimate where y is Gaussian, which is OL-WQPEM's."""
     if _is_exact(start):
-        return replace(start, trace=start.theta[None])
+        return replace(start, method=start.main.criterion.method)
     estimate = replace(start, stages=()).refined(Criterion.OL_WQPEM)
     solution = estimate.main.solution
     message = f"{solution.message}; y is Gaussian, so the Kalman filter gave the exact likelihood"
