@@ -52,7 +52,7 @@ def applies(model: Model, data: Data, initial: str) -> bool:
         and initial == "estimate"
         and isinstance(model, Chain)
         and model.layout.sizes[3] > 0
-        and data.observed <= _SHORT * data.ny * len(data) * originals(data)
+        and data.ny * len(data) < data.observed <= _SHORT * data.ny * len(data) * originals(data)
     )
 
 
@@ -142,9 +142,7 @@ class Jackknife(Terms):
 
 def _weight(pieces: Pieces, weight: ModelWeight | MatrixWeight) -> ModelWeight | MatrixWeight:
     if isinstance(weight, MatrixWeight):
-        return weight.of_pieces(
-            pieces.owners.tolist(), pieces.rows, pieces.experiments[0].y.shape[1]
-        )
+        return weight.of_pieces(pieces.spans, pieces.experiments[0].y.shape[1])
     point, starts = weight.applied
     if not (isinstance(point, ChainPoint) and point.states and point.model.links.w):
         starts = None  # Σ is free of the state
@@ -166,7 +164,7 @@ def _anchored(
     told, parts = pieces.experiments[:count], pieces.experiments[count:]
     # Where the heads use the states up, those hardly matter, and the heads alone can tell them.
     spent = rough and not pieces.halves and not errors.entangled and cut == count
-    spent = spent and point.memory < 7 * pieces.rows[count + cut // 2].stop
+    spent = spent and point.memory < 7 * np.median(pieces.until[count:])
     if spent:
         told = parts
     tolerance = 0.3 if spent else 3e-2 if rough else 1e-4

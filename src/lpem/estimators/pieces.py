@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lpem.estimators.weights import Index
 from lpem.signals import Array, Data, Experiment
 
 _HEAD = 24  # the fewest samples in a head, if that is at most half of the experiment
@@ -33,46 +34,57 @@ class Pieces:
 
     def __init__(self, data: Data, dead_time: int, may_halve: bool) -> None:
         whole = data.experiments
-        seen = [np.flatnonzero(~np.isnan(e.y).all(axis=1)) for e in whole]
-        owners = [i for i, rows in enumerate(seen) if len(rows) > 1]
-        lengths = np.array([len(seen[i]) for i in owners], dtype=np.intp)
-        # What the head leaves of b falls with its length, and matters more with more experiments.
-        kept = np.maximum(lengths // 4, np.minimum(lengths // 2, _HEAD))
-        kept = np.minimum(kept, round(8 * originals(data) ** (1 / 3)))
-        cuts = [int(seen[i][n]) for i, n in zip(owners, kept, strict=True)]
-        short = lengths.sum() <= 4 * _HEAD * len(owners)
-        halves = (short and may_halve) or _lively([whole[i] for i in owners], cuts)
-        if halves:
-            cuts = [int(seen[i][len(seen[i]) // 2]) for i in owners]
-        #: The number of experiments, those of them that are cut, and whether that is in halves.
-        self.halves = bool(halves)
-        self.count, self.cut = len(whole), np.array(owners, dtype=np.intp)
-        self.owners = np.concatenate([np.arange(self.count), *[self.cut] * (1 + halves)])
-        self.rows = [slice(0, len(e)) for e in whole] + [slice(0, cut) for cut in cuts]
-        if halves:  # the second begins early enough to hold the inputs that its first output needs
-            pairs = zip(owners, cuts, strict=True)
-            self.rows += [slice(cut - dead_time, len(whole[i])) for i, cut in pairs]
+        u, y = (np.concatenate([getattr(e, name) for e in whole]) for name in "uy")
+        lengths = np.array([len(e.u) for e in whole])
+        first = np.cumsum(lengths) - lengths
+        # Lengths count the samples that have an output; `before[t]` of them precede the sample t.
+        before = np.append(0, np.cumsum(~np.isnan(y).all(axis=1)))
+        seen = before[first + lengths] - before[first]
+
+        def after(samples: Index) -> Index:
+            return np.searchsorted(before, before[first] + samples, side="right") - 1 - first
+
+        #: The number of experiments, and those of them that are cut.
+        self.count, self.cut = len(whole), np.flatnonzero(seen > 1)
+        head = np.maximum(seen // 4, np.minimum(seen // 2, _HEAD))
+        cuts = np.where(seen > 1, after(np.minimum(head, round(8 * originals(data) ** (1 / 3)))), 0)
+        self.halves = bool(may_halve and seen.mean() <= 4 * _HEAD) or any(
+            _lively(signal, lengths, cuts) for signal in (*u.T, *y.T)
+        )
+        cuts = (after(seen // 2) if self.halves else cuts)[self.cut]
+        #: For each piece: its experiment, its samples there, and what it counts for.
+        self.owners = np.concatenate([np.arange(self.count), *[self.cut] * (1 + self.halves)])
+        self.since, self.until = np.zeros_like(self.owners), lengths[self.owners]
+        self.until[self.count : self.count + len(cuts)] = cuts
+        if self.halves:  # the second begins with the inputs that its first output needs
+            self.since[self.count + len(cuts) :] = cuts - dead_time
+        self.factor = np.where(np.arange(len(self.owners)) < self.count, 1.0, -1.0)
+        self.factor[self.cut] += self.halves
         self.experiments = [
-            Experiment(whole[i].u[rows], whole[i].y[rows]).without_first(dead_time)
-            for i, rows in zip(self.owners.tolist(), self.rows, strict=True)
+            *whole,
+            *(
+                Experiment(whole[i].u[a:b], whole[i].y[a:b]).without_first(dead_time)
+                for i, a, b in self.spans[self.count :]
+            ),
         ]
-        #: The samples of its experiment that come before each piece.
-        self.since = np.array([rows.start for rows in self.rows])
-        #: What each piece counts for in the criterion.
-        self.factor = np.where(np.arange(len(self.rows)) < self.count, 1.0, -1.0)
-        self.factor[self.cut] += halves
-        #: The output values that it counts in all.
+        #: The output values that the pieces count in all.
         self.samples = data.observed
-        if not halves:
-            self.samples -= Data(tuple(self.experiments[self.count :])).observed
-        chosen = whole[:: math.ceil(sum(map(len, whole)) / _POOLED)]
+        if not self.halves:
+            entries = np.append(0, np.cumsum((~np.isnan(y)).sum(axis=1)))
+            self.samples -= int((entries[first[self.cut] + cuts] - entries[first[self.cut]]).sum())
+        chosen = whole[:: math.ceil(len(u) / _POOLED)]
         u = np.concatenate([e.u[: _POOLED // len(chosen)] for e in chosen])
         #: A sample of all inputs, end to end.
         self.pool = Experiment(u, np.empty((len(u), 0)))
 
+    @property
+    def spans(self) -> list[list[int]]:
+        """`owners`, `since` and `until`, piece by piece."""
+        return np.column_stack([self.owners, self.since, self.until]).tolist()
+
     def scores(self, by_piece: Array, block: int) -> Array:
         """The pieces' scores, added up in the blocks of the whole experiments."""
-        ends = -(-np.array([rows.stop for rows in self.rows]) // block)
+        ends = -(-self.until // block)
         counts = ends - self.since // block
         totals = np.cumsum(counts)
         shifts = (totals - counts)[self.owners] + ends - totals
@@ -82,24 +94,16 @@ class Pieces:
         return total
 
 
-def _lively(experiments: list[Experiment], cuts: list[int]) -> bool:
-    """Whether u or y varies more in the heads than after them, as in step or release tests."""
-    if not experiments:
+def _lively(signal: Array, lengths: Index, cuts: Index) -> bool:
+    """Whether a signal varies more in the heads than after them, as in step or release tests."""
+    first, seen = np.cumsum(lengths) - lengths, ~np.isnan(signal)
+    edges, values = np.column_stack([first, first + cuts]).ravel(), np.where(seen, signal, 0.0)
+    counts = np.add.reduceat(seen, edges, dtype=np.intp)
+    with np.errstate(all="ignore"):
+        means = np.add.reduceat(values, first) / (counts[::2] * (cuts > 0) + counts[1::2])
+        power = np.add.reduceat(seen * (values - np.repeat(means, lengths)) ** 2, edges) / counts
+        ratios = np.log(power[::2] / power[1::2])
+    ratios = ratios[np.isfinite(ratios) & (cuts > 0)]
+    if not len(ratios):
         return False
-    lengths = np.array([len(e) for e in experiments])
-    first = np.cumsum(lengths) - lengths
-    edges = np.column_stack([first, first + cuts]).ravel()
-    signals = np.hstack([np.concatenate([getattr(e, name) for e in experiments]) for name in "uy"])
-    for signal in signals.T:
-        seen = ~np.isnan(signal)
-        values, counts = np.where(seen, signal, 0.0), np.add.reduceat(seen, edges, dtype=float)
-        with np.errstate(all="ignore"):
-            means = np.add.reduceat(values, first) / np.add.reduceat(seen, first, dtype=float)
-            power = (
-                np.add.reduceat(seen * (values - np.repeat(means, lengths)) ** 2, edges) / counts
-            )
-            ratios = np.log(power[::2] / power[1::2])
-        ratios = ratios[np.isfinite(ratios)]
-        if len(ratios) and ratios.mean() > min(0.7, 0.05 + 3 * ratios.std() / len(ratios) ** 0.5):
-            return True
-    return False
+    return bool(ratios.mean() > min(0.7, 0.05 + 3 * ratios.std() / math.sqrt(len(ratios))))

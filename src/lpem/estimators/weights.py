@@ -47,19 +47,19 @@ class MatrixWeight:
         matrices = matrices if listed else [matrices] * len(data)
         self.roots = [_root(W, one) for W, one in zip(matrices, data, strict=True)]
 
-    def of_pieces(self, owners: Sequence[int], rows: Sequence[slice], ny: int) -> MatrixWeight:
-        """The weight of some `rows` of each experiment in `owners`, with the other errors free."""
+    def of_pieces(self, spans: Sequence[Sequence[int]], ny: int) -> MatrixWeight:
+        """The weight of each (experiment, first sample, end), with the other errors left free."""
 
-        def piece(owner: int, kept: slice) -> Array:
+        def piece(owner: int, since: int, until: int) -> Array:
             root = self.roots[owner]
             inside = np.zeros(len(root), dtype=bool)
-            inside[kept.start * ny : kept.stop * ny] = True
+            inside[since * ny : until * ny] = True
             if len(root) == ny or inside.all():
                 return root
             return np.asarray(np.linalg.qr(without_missing(root, ~inside)[:, inside], mode="r"))
 
         other = copy.copy(self)
-        other.roots = list(map(piece, owners, rows))
+        other.roots = [piece(*span) for span in spans]
         return other
 
     def applied(self, index: int, columns: Array) -> Array:
