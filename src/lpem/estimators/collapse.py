@@ -13,6 +13,7 @@ from lpem.errors import Infeasible
 from lpem.estimators import roles
 from lpem.estimators.estimate import Estimate
 from lpem.models.point import Criterion
+from lpem.models.state_space import StateSpace
 from lpem.signals import Data, Experiment
 
 _HEAD = 256
@@ -22,11 +23,9 @@ _COLLAPSED = 1e-7  # λ at the start of a record, over its typical value
 def without_collapsed(fitted: Estimate) -> Data | None:
     """The data with the first samples that `fitted` holds certain marked missing; None if none."""
     model, theta = fitted.model, fitted.theta
-    if not (
-        roles.variances(model).any()
-        and roles.has_process_noise(model)
-        and any(s.criterion is Criterion.OL_WQPEM and s.role != "noise" for s in fitted.stages)
-    ):
+    runs = {s.role for s in fitted.stages if s.criterion is Criterion.OL_WQPEM}
+    chain = roles.variances(model).any() and roles.has_process_noise(model) and runs - {"noise"}
+    if not (chain or (isinstance(model, StateSpace) and model.Q.any() and runs)):
         return None
     experiments = list(fitted.data)
     try:

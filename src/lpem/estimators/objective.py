@@ -26,6 +26,7 @@ from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.models.ensemble.simulated import SimulatedModel
 from lpem.models.linear import LinearModel
+from lpem.models.moves import reflected
 from lpem.models.point import Criterion
 from lpem.parallel import Workers
 from lpem.signals import Array, Data
@@ -257,7 +258,7 @@ class Objective:
             return None
         if model.layout.invertible(theta):
             return None
-        mirrored = gauge.reflected(with_theta(model, theta)).parameters.values
+        mirrored = reflected(with_theta(model, theta)).parameters.values
         changed = (mirrored != theta) & ~variances(model)
         searched = self.basis is None or self.basis[changed].any(axis=1).all()
         return mirrored if changed.any() and searched else None

@@ -116,7 +116,7 @@ def _influence(
                 basis, steps, share = auto.split(
                     estimate, both, found, len(stage.share), gauge=gauge
                 )
-                share = stage.share if (stage.share == 1).all() else share
+                share = np.ones_like(share) if (stage.share == 1).all() else share
                 influence = influence._replace(terms=influence.terms + steps * share @ basis.T)
         except Infeasible:  # as Σ is for data without noise; what the stage fitted stays unknown
             continue
