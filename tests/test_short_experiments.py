@@ -195,3 +195,14 @@ def test_one_call_for_all_experiments_equals_one_for_each(nonlinear, initial, cr
         point.stack(*arguments), Point.stack(point, *arguments), strict=True
     ):
         np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-9 * np.abs(expected).max())
+
+
+def test_a_noise_that_began_at_rest_is_stationary_in_the_rest_of_a_record():
+    experiments = as_data(*pieces(BOX_JENKINS, 2, 20)).experiments
+    at_rest = linear(Noise(Param("var", 0.3), COLOUR, initial="zero"))
+    points = [model.at(model.theta(), "estimate") for model in (at_rest, BOX_JENKINS)]
+    found = points[0].stack(experiments, Criterion.OL_WQPEM, since=[0, 20]).sums.ravel()
+    expected = [
+        p.sums(e, Criterion.OL_WQPEM).value for p, e in zip(points, experiments, strict=True)
+    ]
+    np.testing.assert_allclose(found, expected)
