@@ -228,6 +228,14 @@ def test_the_process_noise_benchmark_finds_the_right_split(data_dir):
     assert np.sqrt(result.cost) <= 0.08730
 
 
+def test_a_renewed_process_noise_leaves_the_curve_a_slope(data_dir):
+    us, ys = lpem.datasets.wh_process_noise(data_dir).estimation
+    model = WienerHammerstein(TF.free(4, 3), Sigmoid(), TF.free(4, 3), w=Noise.free(nd=3))
+    result = lpem.fit(model, us, ys, initial="periodic")
+    assert result.converged
+    assert result.cost < -15.5  # with a step for f it stays above −15.3
+
+
 def test_a_trial_whose_noise_is_lost_in_rounding_is_refused():
     model = Wiener(G1, Saturation(1e20, 1e20 + 1e5), w=Noise(1e-3), v=Noise(1), offset=0)
     with pytest.raises(ValueError, match="lost in the rounding"):

@@ -19,7 +19,7 @@ from lpem.estimators.objective import Objective
 from lpem.estimators.roles import masked_variances, with_theta
 from lpem.estimators.starts.approximation import stabilised
 from lpem.estimators.starts.shapes import Filter, is_unknown
-from lpem.estimators.starts.spectrum import Spectrum
+from lpem.estimators.starts.spectrum import Spectrum, noise_variances
 from lpem.estimators.starts.transfer import assigned
 from lpem.estimators.subspace import selection
 from lpem.models.chain import Chain
@@ -63,9 +63,13 @@ def chain_noise_start(
         part, mode = excerpt(data, _TRIAL_SAMPLES, initial)
         trial = partial(Objective, data=part, initial=mode, starts=starts if part is data else None)
         forgotten = model.valued(dict.fromkeys(np.compress(of_w, p.names).tolist()))
-        renewed = _made_up_for(_filled(forgotten, spectrum), trial)
-        if masked_variances(model).any():
-            return renewed
+        renewed, masked = _filled(forgotten, spectrum), masked_variances(model) & of_w
+        if masked.any():
+            # w and f share the width of E f. If w took it all, f would be a step, with no slope.
+            excess = np.nanmax([1.0, *(2 * noise_variances(renewed.links.w) / spectrum.widths)])
+            theta = renewed.parameters.values / np.where(masked, excess, 1.0)
+            return _made_up_for(with_theta(renewed, np.clip(theta, p.lower, p.upper)), trial)
+        renewed = _made_up_for(renewed, trial)
         return min(_filled(model, spectrum), renewed, key=partial(_deviance, trial))
 
 

@@ -53,8 +53,10 @@ class Spectrum:
         self.share, self.share_error = np.full(ny, 0.5), np.ones(ny)
         #: |G2|² by output, inner signal and frequency, and E[f′(x) f′(x)] by signal and lag.
         self.paths, self.slopes = np.zeros((ny, 0, len(_OMEGA))), np.zeros((0, _GRID))
+        #: For each inner signal, the variance of a noise that would smooth a step into E f.
+        self.widths = np.zeros(0)
         if links.w and x is not None:
-            slopes = _slopes(model, x)
+            slopes, self.widths = _slopes(model, x)
             self.slopes = _autocovariances(slopes) / len(slopes)
             self.paths = np.eye(ny)[..., None] + 0 * _OMEGA
             levels = slopes**2
@@ -146,14 +148,16 @@ def _autocovariances(x: Array) -> Array:
     return np.hstack([sums[:, : _GRID // 2], sums[:, -_GRID // 2 :]])
 
 
-def _slopes(model: Chain, x: Array) -> Array:
-    """E f′(x + w), which by Stein's lemma is E[f(x + w) w] / var w."""
+def _slopes(model: Chain, x: Array) -> tuple[Array, Array]:
+    """E f′(x + w), by Stein's lemma E[f(x + w) w] / var w; and its variance as a density in x."""
     spreads = np.maximum(np.sqrt(noise_variances(model.links.w)), 0.1 * x.std(axis=0) + 1e-150)
-    slopes = []
+    slopes, widths = [], []
     for f, one, spread in zip(model.links.f, x.T, spreads, strict=True):
         grid = np.linspace(one.min(), one.max(), 129)
         values = (
             f(grid[:, None] + spread * _NODES) @ (_WEIGHTS * _NODES) / (_WEIGHTS.sum() * spread)
         )
         slopes.append(np.interp(one, grid, np.nan_to_num(values)))
-    return np.column_stack(slopes)
+        density = np.abs(np.nan_to_num(values)) + 1e-300
+        widths.append(np.cov(grid, aweights=density / density.max(), ddof=0))
+    return np.column_stack(slopes), np.array(widths)
