@@ -241,3 +241,15 @@ def test_one_step_on_a_random_chain_ends_near_the_truth(f, G2, initial, delay, a
     result = lpem.fit(model, U, y, method="one-step-ml", initial=initial)
     assert abs(result.params["a"] - a) < 5 * result.stderr["a"] < np.inf
     assert result.model.log_likelihood(U, y, initial=initial).error < 1
+
+
+def test_a_first_sample_that_no_process_noise_reaches_does_not_draw_r_to_zero():
+    def f(x, u, p):
+        return [p["a"] * x[0] + u[0], 0.3 * x[1] + np.tanh(x[0])]
+
+    Q, R = [Param("q", 0.3), 0], Param("r", 1e-3)
+    model = StateSpace(f, lambda x, u, p: x[1], Q, R, params=[Param("a", 0.5)])
+    for seed in range(3):
+        result = lpem.fit(model, U[:80], model.simulate(U[:80], rng=seed))
+        assert result.converged
+        assert min(result.stderr.values()) > 1e-5
