@@ -152,3 +152,15 @@ def test_a_factor_may_change_its_height():
     solution = solve(evaluate, np.array([-1.2, 1]), -free, free, samples=2)
     assert solution.converged
     np.testing.assert_allclose(solution.theta, 1, rtol=1e-12)
+
+
+def test_a_search_ends_where_the_step_promises_more_than_the_value():
+    calls = []
+
+    def evaluate(theta):
+        calls.append(theta)
+        assert len(calls) < 1000
+        return Linearisation(1 + theta @ theta, np.array([2.0]), np.eye(1))
+
+    solution = solve(evaluate, np.zeros(1), np.array([-np.inf]), np.array([np.inf]))
+    assert solution.theta == 0

@@ -17,7 +17,7 @@ from lpem.estimators import arx, auto, collapse, one_step, pem, roles, saem
 from lpem.estimators.estimate import Estimate, Options
 from lpem.estimators.solver import MAX_ITER, SOLVERS
 from lpem.estimators.weights import ModelWeight
-from lpem.models import gauge
+from lpem.models import centring, gauge
 from lpem.models.base import Model
 from lpem.models.likelihood.value import check_particles
 from lpem.models.point import Criterion
@@ -193,7 +193,7 @@ def _searched(estimate: Estimate) -> Estimate:
     if sum(e.y.size for e in data) > _HUGE:  # too large to centre in a copy, or to search from afar
         model = _from_a_part(estimate)
     elif options.penalty is None and not isinstance(options.weight, ModelWeight):
-        model, shifted, restore = gauge.centred(model, data, initial)
+        model, shifted, restore = centring.centred(model, data, initial)
     centred = shifted is not data
     if model is not estimate.model or centred:
         estimate = replace(estimate, model=model, data=shifted)

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # its optimize loads on first use
 from scipy.linalg.lapack import dgeqrf
-from scipy.optimize import nnls
 
 from lpem._core.search import margin, survey
 from lpem.errors import Infeasible
@@ -200,7 +200,7 @@ class Search:
         factor = np.triu(dgeqrf(factor)[0])
         z, corner = factor[:, p], factor[inside:, inside:p]
         size = math.sqrt(gain) or 1.0
-        step = nnls(corner, -z[inside:] / size, maxiter=30 * p)[0]
+        step = scipy.optimize.nnls(corner, -z[inside:] / size, maxiter=30 * p)[0]
         gains = np.concatenate([z[:inside], size * corner @ step])
         return float(gains @ gains), order[inside:][step == 0].tolist()
 

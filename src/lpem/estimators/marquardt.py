@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.optimize import leastsq
+import scipy  # its optimize loads on first use
 
 from lpem._core.search import margin
 from lpem.estimators import methods
@@ -26,7 +26,7 @@ def levenberg_marquardt(search: Search, corrected: bool = False) -> None:
         run = _Run(search, corrected)
         try:
             # The origin is the start, so `factor` is the first trust radius.
-            leastsq(
+            scipy.optimize.leastsq(
                 run.residuals, np.zeros(len(run.x) + 1), Dfun=run.jacobian, full_output=True,
                 ftol=1e-15, xtol=1e-12, maxfev=10**9, factor=radius,
             )  # fmt: skip
@@ -94,7 +94,8 @@ class _Run:
         ceiling = 1e4 * (search.at.value + self.shift)
         f = np.zeros(len(self.f))
         square = ceiling if at is None else min(at.value + self.shift, ceiling)
-        f[0] = math.sqrt(square) * (1 + 1e-15)
+        # It must not look like a gain, even where rounding has left ‖z‖² above the value.
+        f[0] = math.sqrt(max(square, float(self.f @ self.f))) * (1 + 1e-15)
         return f
 
     def jacobian(self, x: Array) -> Array:

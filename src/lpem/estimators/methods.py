@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
+import scipy  # its optimize loads on first use
 from numpy.typing import NDArray
-from scipy.optimize import Bounds, least_squares, minimize
 
 from lpem.differences import jacobian
 from lpem.errors import Infeasible
@@ -72,7 +72,7 @@ def trust_region(search: Search) -> None:
             return np.vstack([R, np.zeros(len(x))])
 
         if np.isfinite(residuals(view.zero)).all():
-            least_squares(
+            scipy.optimize.least_squares(
                 residuals, view.zero, slopes, view.bounds, "trf", x_scale="jac",
                 ftol=None, xtol=1e-15, gtol=None, max_nfev=100 * search.max_iter,
             )  # fmt: skip
@@ -86,7 +86,7 @@ def quasi_newton(search: Search) -> None:
     def run(view: _View) -> None:
         options = {"maxcor": 20 + len(view.zero), "ftol": 0, "gtol": 0, "maxls": _HALVINGS}
         options |= {"maxiter": _UNLIMITED, "maxfun": _UNLIMITED}
-        minimize(
+        scipy.optimize.minimize(
             view.value, view.zero, jac=view.gradient, bounds=view.bounds, method="L-BFGS-B",
             options=options,
         )  # fmt: skip
@@ -106,7 +106,9 @@ def secant_finish(search: Search) -> None:
         R = search.at.R[:, view.free] * view.size / math.sqrt(view.unit)
         inverse = np.linalg.inv(2 * (R.T @ R + 1e-7 * np.eye(len(view.free))))
         options = {"gtol": 0, "maxiter": _UNLIMITED, "hess_inv0": (inverse + inverse.T) / 2}
-        minimize(view.value, view.zero, jac=view.gradient, method="BFGS", options=options)
+        scipy.optimize.minimize(
+            view.value, view.zero, jac=view.gradient, method="BFGS", options=options
+        )
 
     _repeat(search, run, lambda: _free(search))
 
@@ -136,7 +138,7 @@ def newton(search: Search) -> None:
             return H + 1e-14 * np.eye(len(x))
 
         options = {"gtol": 1e-12, "eta": 0, "max_trust_radius": 1e100, "maxiter": _UNLIMITED}
-        minimize(
+        scipy.optimize.minimize(
             view.value, view.zero, jac=view.gradient, hess=hessian, method="trust-exact",
             options=options,
         )  # fmt: skip
@@ -153,7 +155,9 @@ class _View:
         self.size = math.sqrt(self.unit) / search.scale[free]
         self.zero = np.zeros(len(free))
         limits = (search.lower, search.upper)
-        self.bounds = Bounds(*((limit - self.origin)[free] / self.size for limit in limits))
+        self.bounds = scipy.optimize.Bounds(
+            *((limit - self.origin)[free] / self.size for limit in limits)
+        )
         self.key, self.clipped, self.refused = self.zero.tobytes(), False, 0
         self.last: Linearisation | None = search.at
 

@@ -30,15 +30,17 @@ def information_criteria(estimate: Estimate) -> InformationCriteria:
     """For a nonlinear model with process noise this is a quasi-likelihood: Σ is right, not p(y)."""
     model, data, k = estimate.model, estimate.data, len(estimate.theta)
     n = data.observed
-    if jackknife.applies(model, data, estimate.initial):  # start states then gain nothing
-        n = estimate.objective(Criterion.OE_QPEM).samples
+    if jackknife.applies(model, data, estimate.initial):
+        n = estimate.objective(Criterion.OE_QPEM).comparable().samples
+        # Start states then gain nothing on average, but by chance some √(experiments) each.
+        k += len((estimate.starts or [()])[0]) * math.ceil(math.sqrt(len(data)) / 3)
     else:
         k += sum(map(len, estimate.starts or ()))
     if isinstance(model, Chain):
         k -= free_directions(model, estimate.data, estimate.initial).shape[1]
     value = _innovations_value(estimate)
     if value is None:  # white errors of one variance, which is one more unknown
-        objective = estimate.objective(Criterion.OE_QPEM)
+        objective = estimate.objective(Criterion.OE_QPEM).comparable()
         squares = objective.value(estimate.theta) - objective.extras(estimate.theta)
         value = n * (1 + math.log(max(squares / n, np.finfo(float).tiny)))
         k += not isinstance(model, Chain)
@@ -57,7 +59,8 @@ def _innovations_value(estimate: Estimate) -> float | None:
     """eᵀΛ⁻¹e + log det Λ, at its minimum if a stage found that; None without a Σ."""
     if not getattr(estimate.model, "has_covariance", True):
         return None
-    for stage in estimate.stages if estimate.options.penalty is None else ():
+    short = jackknife.applies(estimate.model, estimate.data, estimate.initial)
+    for stage in estimate.stages if estimate.options.penalty is None and not short else ():
         if stage.criterion is Criterion.OL_WQPEM and stage.role == "main" and not stage.zeroed:
             whole = estimate.refined(stage.criterion).main if stage.partial else stage
             return whole.solution.at.value
@@ -66,7 +69,7 @@ def _innovations_value(estimate: Estimate) -> float | None:
         if _has_best_starts(estimate) and not jackknife.applies(model, data, initial):
             point, pairs = model.point(data, initial), zip(data, estimate.starts or (), strict=True)
             return sum(point.sums(e, Criterion.OL_WQPEM, start).value for e, start in pairs)
-        objective = estimate.objective(Criterion.OL_WQPEM)
+        objective = estimate.objective(Criterion.OL_WQPEM).comparable()
         return objective.value(estimate.theta) - objective.extras(estimate.theta)
     except Infeasible:
         return None

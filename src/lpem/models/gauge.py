@@ -21,7 +21,6 @@ from lpem.blocks.param import Coefficient, Param
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
 from lpem.models.base import Model
-from lpem.models.centring import centred as centred
 from lpem.models.centring import levels
 from lpem.models.chain import Chain
 from lpem.models.moves import Move, moved, moved_values, static_gain, with_wanted

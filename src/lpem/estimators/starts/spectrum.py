@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import scipy  # its optimize loads on first use
 from numpy.typing import NDArray
 from scipy import fft
-from scipy.optimize import leastsq
 
 from lpem._core.filtering import filtered
 from lpem.blocks.noise import Noise
@@ -114,7 +114,7 @@ class Spectrum:
 
         if not free.any():
             return p.values
-        step = leastsq(
+        step = scipy.optimize.leastsq(
             errors,
             np.zeros(free.sum()),
             ftol=1e-3,

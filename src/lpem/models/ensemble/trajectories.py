@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.optimize import root
+import scipy  # its optimize loads on first use
 
 from lpem._core.ensemble import Tally, propagate
 from lpem.errors import Infeasible
@@ -145,7 +145,7 @@ class StateSpacePoint(SimulatedPoint):
         try:
             self.run(self.system, u, x, calm, -steps, 0, Tally(0, 1, 0))
             with np.errstate(all="ignore"):
-                found = root(lambda x: f(x.reshape(nx, 1), 0)[:, 0] - x, x[:, 0])
+                found = scipy.optimize.root(lambda x: f(x.reshape(nx, 1), 0)[:, 0] - x, x[:, 0])
         except Infeasible:
             return np.zeros(nx)
         settled = np.all(np.abs(found.fun) <= 1e-8 * np.abs(x).max())
