@@ -24,7 +24,7 @@ from lpem.signals import Array
 
 #: The tolerance, in noise variances, of a run whose end another search will leave well behind.
 START = 1.0
-_LAP = 8  # iterations
+_LAP = 32  # iterations
 _EXACT = 1e-8  # residuals below this share of the spread of y are rounding errors
 
 
