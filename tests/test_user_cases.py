@@ -133,6 +133,16 @@ def test_noise_free_data_give_the_exact_model(case, method):
     assert result.method.upper() in result.summary()
 
 
+@every_method
+@pytest.mark.parametrize("f", [lpem.DeadZone(-0.4, 0.5), lpem.Saturation(-0.6, 0.9)])
+def test_noise_free_data_give_the_exact_corners(f, method):
+    u = np.random.default_rng(0).normal(size=200)
+    model = lpem.Wiener(TF.free(1, 1, nk=1), type(f)(), w=Noise())
+    result = lpem.fit(model, u, f(lfilter([0, 1], [1, -POLE], u)), method=method)
+    assert result.converged
+    assert pole(result) == pytest.approx(POLE, abs=1e-7)
+
+
 @every_model
 @every_method
 def test_no_state_leaks_between_experiments_of_unequal_length(case, method):

@@ -6,6 +6,7 @@ Each takes an `Estimate` that holds the user's model, which may lack values, and
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,7 @@ from lpem.signals import Array
 #: The tolerance, in noise variances, of a run whose end another search will leave well behind.
 START = 1.0
 _LAP = 32  # iterations
+_QUIET = 0.02  # of the spread of y
 _EXACT = 1e-8  # residuals below this share of the spread of y are rounding errors
 
 
@@ -73,14 +75,29 @@ def fit_mean(
 def _rough_mean(start: Estimate) -> Estimate:
     """OE-QPEM as far as it serves another search, whose minimum lies some noise variances away.
 
-    It would follow a flat valley to its very end, so it leaves w alone where f can stand in for
-    that, and after a few steps goes on only while much is left to gain.
+    It would follow a flat valley to its very end, so it holds w where f can stand in for that.
     """
-    options, basis = start.options, _mean_basis(start)
-    basis = basis[:, ~basis[roles.masked_variances(start.model)].any(axis=0)]
+    masked, basis = roles.masked_variances(start.model), _mean_basis(start)
+    basis = basis[:, ~basis[masked].any(axis=0)]
+    fitted = _in_laps(start, basis)
+    if not (masked.any() and fitted.cost < (_QUIET * _spread(start)) ** 2):
+        return fitted
+    # Errors this small may all come from holding a w that the data do not have.
+    parameters = fitted.model.parameters
+    theta = np.clip(np.where(masked, 0.0, fitted.theta), parameters.lower, parameters.upper)
+    with suppress(Infeasible):
+        quiet = _in_laps(replace(fitted, model=roles.with_theta(fitted.model, theta)), basis)
+        return quiet if _beats(quiet, fitted) else fitted
+    return fitted
+
+
+def _in_laps(start: Estimate, basis: Array) -> Estimate:
+    """A rough OE-QPEM run that goes beyond one lap only while much is left to gain."""
+    options = start.options
     lap = replace(start, options=replace(options, max_iter=min(options.max_iter, _LAP)))
+    tolerance = START + start.objective(Criterion.OE_QPEM).lure
     for _ in range(max(options.max_iter // _LAP, 1)):
-        lap = replace(lap, stages=()).refined(Criterion.OE_QPEM, basis, tolerance=START)
+        lap = replace(lap, stages=()).refined(Criterion.OE_QPEM, basis, tolerance=tolerance)
         _, (value, z, _), _, _, iterations = lap.main.solution
         if iterations < _LAP or z @ z < 0.1 * value:
             break

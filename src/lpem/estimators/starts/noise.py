@@ -121,7 +121,7 @@ def _made_up_for(model: Chain, trial: Callable[..., Objective]) -> Chain:
     if curves.any():
         with suppress(Infeasible):
             mean = trial(model, criterion=Criterion.OE_QPEM, basis=selection(curves))
-            found = mean.minimise(model.parameters.values, max_iter=6, tolerance=1.0)
+            found = mean.minimise(model.parameters.values, max_iter=6, tolerance=1 + mean.lure)
             return with_theta(model, found.theta)
     return model
 

@@ -53,7 +53,7 @@ class Entrant:
     def chase(self, target: float) -> None:
         """Search for as long as the cost might still fall below `target`."""
         theta, left, hoped = self.model.parameters.values, _ITERATIONS, math.inf
-        least = _TOLERANCE * max(self._objective.samples / 1000, 1)
+        least = max(_TOLERANCE * max(self._objective.samples / 1000, 1), self._objective.lure)
         with suppress(Infeasible):
             if target < math.inf:
                 self._reach(self._objective.value(theta))
@@ -75,6 +75,10 @@ class Entrant:
         samples = self._objective.samples
         self.unit = max(value / samples, 1e-300)
         self.cost = value + self.unit * handicap(self.model, samples)
+        if self._objective.lure:  # as far as a mode outlasts the heads of short experiments
+            filters = (G for row in self.model.links.G1 + self.model.links.G2 for G in row)
+            lasting = sum(np.sum(np.abs(G.poles) ** 12) for G in filters)
+            self.cost += self.unit * self._objective.lure * float(lasting)
 
 
 class Race:
