@@ -161,8 +161,8 @@ def test_the_true_order_is_selected():
 
 
 def test_the_criterion_is_that_of_dense_least_squares_on_the_halves():
-    us, ys = pieces(BOX_JENKINS, 6, 20)
-    starts = np.random.default_rng(4).normal(scale=1e4, size=6)  # so that the prior gives way
+    us, ys = pieces(BOX_JENKINS, 10, 20)
+    starts = np.random.default_rng(4).normal(scale=1e4, size=10)  # so that the prior gives way
     ys = [y + start * 0.8 ** np.arange(20) for y, start in zip(ys, starts, strict=True)]
 
     def squares(rows):

@@ -35,6 +35,8 @@ from lpem.signals import Array, Data
 #: In standard errors, the bias is about √(experiments / their length) for each entry of the state.
 #: It is left alone with fewer experiments than `_FEWEST`, or a length over `_SHORT` times as large.
 _FEWEST, _SHORT = 5, 200
+_FEWEST_THROUGH_F = 16  # experiments, for a state that passes through a nonlinearity
+_EACH = 30  # the fewest output values for each parameter
 _MARGIN = 3.0  # the prior's standard deviation over that of the states
 _LEAST = 0.02  # the share of the whole experiments' information that is kept in any direction
 #: A difference falls below this share of the whole experiments' errors, sample for sample, only by
@@ -53,6 +55,16 @@ def applies(model: Model, data: Data, initial: str) -> bool:
         and isinstance(model, Chain)
         and model.layout.sizes[3] > 0
         and data.ny * len(data) < data.observed <= _SHORT * data.ny * len(data) * originals(data)
+    )
+
+
+def pays(model: Model, data: Data, initial: str) -> bool:
+    """Whether a fit gains more by losing that bias than it loses with the heads' samples."""
+    return (
+        applies(model, data, initial)
+        and isinstance(model, Chain)
+        and (originals(data) >= _FEWEST_THROUGH_F or not model.links.G1)
+        and data.observed * originals(data) >= _EACH * len(model.parameters) * len(data)
     )
 
 

@@ -77,7 +77,7 @@ class Objective:
         self.errors = Errors(criterion, weight, prefilter)
         self.basis, self.origin, self.penalty = basis, origin, penalty
         self._terms = Terms(data, initial, self.errors, penalty, workers)
-        if isinstance(model, Chain) and jackknife.applies(model, data, initial):
+        if isinstance(model, Chain) and jackknife.pays(model, data, initial):
             self._terms = jackknife.Jackknife(model, data, self.errors, penalty, workers)
         self.samples, self.likelihood = self._terms.samples, self._terms.likelihood
         self._last: Total | None = None
@@ -117,12 +117,11 @@ class Objective:
 
     def comparable(self) -> Objective:
         """The criterion in the form that sums the same outputs for every model of these data."""
-        if not (isinstance(self.model, Chain) and isinstance(self._terms, jackknife.Jackknife)):
+        model = self.model
+        if not (isinstance(model, Chain) and jackknife.applies(model, self.data, self.initial)):
             return self
         other, workers = copy.copy(self), self._terms.workers
-        terms = jackknife.Jackknife(
-            self.model, self.data, self.errors, self.penalty, workers, False
-        )
+        terms = jackknife.Jackknife(model, self.data, self.errors, self.penalty, workers, False)
         other._terms, other.samples, other._states = terms, terms.samples, None
         return other
 
@@ -240,7 +239,10 @@ class Objective:
         if not self._terms.monotone:  # the jackknife's narrow prior suits only a θ nearby
             changed |= before - value > 0.2 * self._terms.unit(value) * self.samples
         if changed or self._terms.strained(states, value):
-            self._prepare(theta)
+            try:
+                self._prepare(theta)
+            except Infeasible:  # at an edge, where only the states that the search followed serve
+                return False
             if changed or self._states.prior.sum() < states.prior.sum() / 2:  # type: ignore[union-attr]
                 return True
             self._states = states

@@ -49,7 +49,7 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
             root = _flattened(estimate, gauge, bent, scores(bent.criterion, None, ()), root)
     # Fitting takes one degree of freedom from the residuals for each parameter and start state.
     spent = len(theta) - len(blind)
-    if not jackknife.applies(estimate.model, data, estimate.initial):
+    if not jackknife.pays(estimate.model, data, estimate.initial):
         spent += sum(map(len, estimate.starts or ()))
     spare = max(data.observed - spent, 1)
     dof = np.minimum(degrees_of_freedom(terms, len(root)), spare)
@@ -64,7 +64,7 @@ def _unweighted_stage(estimate: Estimate) -> Stage | None:
     model, stages = estimate.model, [s for s in estimate.stages if s.role == "main"]
     if not isinstance(model, Chain) or not (model.links.f or model.links.f0):
         return None
-    if jackknife.applies(model, estimate.data, estimate.initial):
+    if jackknife.pays(model, estimate.data, estimate.initial):
         return None  # its slopes are too rough for a difference
     return stages[-1] if stages and stages[-1].criterion is Criterion.OE_QPEM else None
 

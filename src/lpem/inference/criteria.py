@@ -33,7 +33,7 @@ def information_criteria(estimate: Estimate) -> InformationCriteria:
     if jackknife.applies(model, data, estimate.initial):
         n = estimate.objective(Criterion.OE_QPEM).comparable().samples
         # Start states then gain nothing on average, but by chance some √(experiments) each.
-        k += len((estimate.starts or [()])[0]) * math.ceil(math.sqrt(len(data)) / 3)
+        k += max(map(len, estimate.starts or ()), default=0) * math.ceil(math.sqrt(len(data)) / 3)
     else:
         k += sum(map(len, estimate.starts or ()))
     if isinstance(model, Chain):
