@@ -217,6 +217,8 @@ def _set_variances(estimate: Estimate, mask: roles.Mask) -> Estimate:
     """With the parameters in `mask` at the mean square of the residuals, and never quite zero."""
     parameters, last = estimate.model.parameters, estimate.stages[-1].solution
     var = estimate.cost or (np.finfo(float).eps * _spread(estimate)) ** 2
+    if roles.has_process_noise(estimate.model):  # whose part of Σ is zero only to rounding
+        var = max(var, (_EXACT / 100 * _spread(estimate)) ** 2)
     theta = np.where(
         mask, np.minimum(np.maximum(var, parameters.lower), parameters.upper), estimate.theta
     )

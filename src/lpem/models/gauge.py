@@ -23,8 +23,7 @@ from lpem.errors import Infeasible
 from lpem.models.base import Model
 from lpem.models.centring import levels
 from lpem.models.chain import Chain
-from lpem.models.moves import Move, moved, moved_values, static_gain, with_wanted
-from lpem.models.moves import reflected as reflected
+from lpem.models.moves import Move, moved, moved_values, reflected, static_gain, with_wanted
 from lpem.signals import Array, Data, Experiment
 
 M = TypeVar("M", bound=Model)
