@@ -86,7 +86,7 @@ def _inferring_the_start(
 def likeliest_start(point: Point, experiment: Experiment, guess: Array) -> Array:
     """The most probable start state given every output, searched from a `guess`."""
     spread, centre = point.state_spread(experiment), point.equilibrium(experiment)
-    z = np.linalg.lstsq(spread, guess - centre, rcond=None)[0]
+    z: Any = np.linalg.lstsq(spread, guess - centre, rcond=None)[0]
     return centre + spread @ _refined(point, experiment, centre, spread, z)
 
 
