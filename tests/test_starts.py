@@ -21,6 +21,9 @@ from lpem import (
 )
 from lpem.estimators.excerpts import excerpt
 from lpem.estimators.starts import candidates, noise_start, splits
+from lpem.estimators.starts.shapes import Filter
+from lpem.estimators.starts.sketches import Sketch
+from lpem.estimators.starts.surrogate import Surrogate
 from lpem.signals import as_data
 
 U = np.random.default_rng(1).standard_normal(2000)
@@ -115,6 +118,20 @@ def test_a_short_periodic_record_gets_no_spurious_integrator():
     y = truth.simulate(U[:500], rng=1, initial="periodic")
     found = lpem.fit(model, U[:500], y, initial="periodic").model
     assert np.abs([*found.G1.poles, *found.G2.poles]).max() < 0.9
+
+
+def test_a_resonance_that_only_the_whole_record_shows_is_tried_in_every_band():
+    resonant = TF([0.1], np.convolve([1, -0.92], [1, -0.9, 0.77]))
+    damping = TF([0.002], np.convolve([1, -0.9], [1, -1.86, 0.88]))
+    truth = WienerHammerstein(resonant, SIGMOID, damping, w=None, v=Noise(0.003), offset=0)
+    model = WienerHammerstein(TF.free(4, 3), Sigmoid(), TF.free(4, 3), w=None)
+    u = np.random.default_rng(0).standard_normal(4000)
+    surrogate = Surrogate(model, as_data(u, truth.simulate(u, rng=0)), "zero")
+    blind = Filter(np.array([0.115, 0, 0, 0]), np.array([1, -0.92, 0, 0]))
+    chain = surrogate.completed(Sketch(surrogate.record.u, [[blind]], [[damping.den]]))
+    moved = surrogate.with_faint_modes_moved(chain, 0.003)
+    pole = resonant.poles[np.argmax(resonant.poles.imag)]
+    assert min(np.abs(one.G1.poles - pole).min() for one in moved) < 0.25
 
 
 def test_a_pole_at_0_999():

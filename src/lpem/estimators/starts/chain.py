@@ -58,6 +58,8 @@ def _searched(model: Chain, data: Data, initial: str) -> tuple[Chain, list[Array
     fits = [(one.model, one.starts) for one in _distinct(surrogate, close)]
     fits += [(chain, []) for chain in surrogate.without_hidden_modes(fits[0][0])]
     part, mode = excerpt(data, _FINAL_SAMPLES, initial)
+    if part.observed > 1.5 * surrogate.data.observed:
+        fits += [(one, []) for one in surrogate.with_faint_modes_moved(fits[0][0], field[0].unit)]
     whole = surrogate.data.observed == data.observed and len(surrogate.data) == len(data)
 
     def finalist(chain: Chain, starts: list[Array]) -> tuple[Chain, list[Array] | None]:

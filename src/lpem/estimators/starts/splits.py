@@ -10,6 +10,7 @@ import numpy as np
 from lpem.signals import Array
 
 _MAX_FACTORS = 10  # so there are at most 1024 subsets
+_RADIUS, _ANGLES = 0.85, np.pi * np.arange(1, 6) / 6  # resonances whose bands meet
 _NEUTRAL = 0.25  # a pole that fills a gap: mild, yet not cancelled by a zero at the origin
 
 
@@ -64,6 +65,16 @@ def zero_choices(num: Array, most: int) -> list[Array]:
         parts += [np.array([1, part[1] / 2])] * 2 if close else [part]
     choices = [product(chosen) for chosen, _ in _subsets(parts, 0, most)]
     return [choice / np.linalg.norm(choice) for choice in choices]
+
+
+def with_a_pair_moved(den: Array) -> list[list[Array]]:
+    """For each of a few resonances, the denominators that have it in place of two of the poles."""
+    order = len(den) - 3
+    kept = [product(chosen) for chosen, _ in _subsets(factors(den), order, order)]
+    pairs = [[1, -2 * _RADIUS * np.cos(angle), _RADIUS**2] for angle in _ANGLES]
+    return (
+        [[np.convolve(one, pair) for one in kept] for pair in pairs] if kept and order >= 0 else []
+    )
 
 
 def without_cancelled(num: Array, den: Array) -> tuple[Array, Array] | None:

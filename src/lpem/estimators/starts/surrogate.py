@@ -18,12 +18,13 @@ from lpem.estimators.starts.approximation import joined, regress, skipped
 from lpem.estimators.starts.curves import spread_knots
 from lpem.estimators.starts.shapes import Filter, Shape, fitted_row, is_unknown, through
 from lpem.estimators.starts.sketches import Sketch, Sketcher, features, strongest_mix
-from lpem.estimators.starts.splits import without_cancelled
+from lpem.estimators.starts.splits import with_a_pair_moved, without_cancelled
 from lpem.models.chain import Chain
 from lpem.signals import Array, Data, Experiment
 
 _KNOTS = 9
 _LEAD = 120
+_FAINT = 250.0  # noise variances
 
 
 class Surrogate:
@@ -157,6 +158,30 @@ class Surrogate:
         if links.f0:
             z = np.column_stack([f(u) for f, u in zip(links.f0, z.T, strict=True)])
         return [self.completed(Sketch(z, G1, [[G.den for G in row] for row in G2]))]
+
+    def with_faint_modes_moved(self, chain: Chain, unit: float) -> list[Chain]:
+        """Chains that these data can hardly tell from `chain`, with a resonance elsewhere.
+
+        A mode that the other filter damps may show only in a longer record. `unit` is the noise
+        variance.
+        """
+        if not self.sketcher.single_path:
+            return []
+        G1, G2 = Filter.of(chain.links.G1[0][0]), Filter.of(chain.links.G2[0][0])
+        u = self.record.u
+        target, found = G1(G2(u))[:, 0], []
+        scale = np.nanvar(self.record.y) / (target.var() or 1.0) / unit
+        for G, other, shape in ((G1, G2, self.G1[0][0]), (G2, G1, self.G2[0][0])):
+            x = other(u)
+            for dens in with_a_pair_moved(G.den):
+                dens = [shape.denominator(den) for den in dens if len(den) == len(G.den)]
+                fits = [fitted_row([shape], [den], x, target)[0] for den in dens]
+                misfits = [scale * np.sum((H(x)[:, 0] - target) ** 2) for H in fits]
+                if fits and min(misfits) < _FAINT:
+                    H = fits[int(np.argmin(misfits))]
+                    first, second = (H, G2) if G is G1 else (G1, H)
+                    found.append(self.completed(Sketch(u, [[first]], [[second.den]])))
+        return found
 
     def _curve(self, f: Nonlinearity, x: Array) -> Nonlinearity:
         """The kind of curve that stands in for `f` on the input `x`."""
