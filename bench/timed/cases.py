@@ -120,6 +120,12 @@ class Case:
     def start(self):
         return self.model.with_params(self.values(0.1))
 
+    @cached_property
+    def mean_start(self):
+        """`start` with only what the mean contains left to fit, as the baselines have it."""
+        w = (Noise(lpem.Param("w.var", (0.9 * SIGMA) ** 2)),) if self.f else ()
+        return self.start.with_links(w=w, v=(Noise(R),))
+
     @property
     def initial(self):
         return "periodic" if self.periodic else "zero"

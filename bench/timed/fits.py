@@ -56,7 +56,8 @@ def mean_fit(case, name="MINPACK, mean", curve=lambda: None, **states):
 
 
 def same_start(case, **options):
-    return chain_fit(case, case.start, **{"method": "oe-qpem", "initial": case.initial} | options)
+    options = {"method": "oe-qpem", "initial": case.initial} | options
+    return chain_fit(case, case.mean_start, **options)
 
 
 WH_MEAN = mean_fit(WH)
@@ -79,6 +80,8 @@ def channels():
         for name, value in case.values(0.1).items():
             values[name.replace("G.", f"G[{i}][0].").replace("f.", f"f[{i}].")] = value
     start = model.with_params({name: values[name] for name in model.params if name[0] in "Gf"})
+    w = (lpem.Noise(lpem.Param(f"w{i}", (0.9 * cases.SIGMA) ** 2)) for i in range(2))
+    start = start.with_links(w=tuple(w), v=(lpem.Noise(cases.R),) * 2)
     baseline = Job(apart, data, name="MINPACK, each mean")
     yield Row(
         "Wiener, 2 outputs", fitting(model, data, squared_error), baseline, similar, easier=True
@@ -91,6 +94,8 @@ def options():
     """Of the Wiener-Hammerstein fit."""
     easier = partial(Row, baseline=WH_MEAN, tolerance=similar, easier=True)
     yield easier("given start values", chain_fit(WH, WH.start))
+    ours = chain_fit(WH, WH.start, method="oe-qpem", initial="zero")
+    yield easier("given start values, `oe-qpem`, then the noise model", ours)
     for method in METHODS:
         yield easier(f"`{method}`", chain_fit(WH, WH.model, method=method))
     yield easier("`one-step-ml`", chain_fit(WH, WH.model, method="one-step-ml"))
