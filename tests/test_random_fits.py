@@ -6,7 +6,7 @@ from random_fits import faults, fit, gain_of_polishing, random_case
 import lpem
 
 #: Seeds that once crashed, or ended with a nonsensical variance, a lost state or a hidden mode.
-ONCE_WRONG = [34, 121, 186, 211, 2109, 2245]
+ONCE_WRONG = [34, 121, 186, 211, 2109, 2245, 3004]
 
 
 @pytest.mark.parametrize("seed", [*range(40, 64), *ONCE_WRONG])

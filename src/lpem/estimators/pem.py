@@ -27,6 +27,7 @@ from lpem.signals import Array
 START = 1.0
 _LAP = 32  # iterations
 _QUIET = 0.02  # of the spread of y
+_SPOILT = 50.0  # noise variances by which a fit of the mean has left its valley
 _EXACT = 1e-8  # residuals below this share of the spread of y are rounding errors
 
 
@@ -181,14 +182,28 @@ def _with_noise_start(estimate: Estimate, renew: bool = False) -> Estimate:
     return estimate if model is estimate.model else replace(estimate, model=model)
 
 
-def _fit_noise_after_mean(estimate: Estimate) -> Estimate:
-    main = estimate.main
-    estimate = fit_noise(estimate)
-    if not roles.process_colours(estimate.model).any():
-        return estimate
-    # The colour moved the variance of w, which the mean contains and must have the last word on.
-    stages = tuple(s._replace(role="first") if s is main else s for s in estimate.stages)
-    estimate = replace(estimate, stages=stages).refined(main.criterion, main.basis, main.weight)
+def _fit_noise_after_mean(mean: Estimate) -> Estimate:
+    if not roles.process_colours(mean.model).any():
+        return fit_noise(mean)
+    main = mean.main
+    with suppress(Infeasible):
+        # The colour moves the variance of w, which the mean contains and has the last word on.
+        both = fit_noise(mean)
+        stages = tuple(s._replace(role="first") if s is main else s for s in both.stages)
+        both = replace(both, stages=stages).refined(main.criterion, main.basis, main.weight)
+        if (
+            both.cost
+            < mean.cost * (1 + _SPOILT / mean.data.observed) + (_EXACT * _spread(mean)) ** 2
+        ):
+            return _fit_measurement_noise(both)
+    # Far along a flat valley, f is so contorted that no other w suits it.
+    plain = _fit_measurement_noise(mean)
+    *earlier, last = plain.stages
+    failed = last.solution._replace(converged=False, message="no colour of w suited the mean")
+    return replace(plain, stages=(*earlier, last._replace(solution=failed)))
+
+
+def _fit_measurement_noise(estimate: Estimate) -> Estimate:
     outside = roles.noise_only(estimate.model)
     forgotten = np.where(outside, np.nan, estimate.theta)  # v's values suited another w
     estimate = _completed(replace(estimate, model=roles.with_theta(estimate.model, forgotten)))
