@@ -40,8 +40,8 @@ Rows that name no model use a second-order Wiener-Hammerstein model with a sigmo
 noise. lpem's fits have default options and no start values, unless the row says otherwise.
 "MINPACK, mean" is OE-QPEM with an exact Jacobian and a table of the smoothed curve, from rest and
 from values 10 % off the truth. A "same start" row gives lpem those too, and only the mean's
-parameters to fit. The square law is the paper's first example, whose one parameter Brent's method finds
-between 0.2 and 0.95.
+parameters to fit. The square law is the paper's first example, whose one parameter Brent's
+method finds between 0.2 and 0.95.
 """
 
 

@@ -1,12 +1,13 @@
 """Random models, methods and records. `python bench/random_fits.py` runs many more."""
 
+import numpy as np
 import pytest
 from random_fits import faults, fit, gain_of_polishing, random_case
 
 import lpem
 
 #: Seeds that once crashed, or ended with a nonsensical variance, a lost state or a hidden mode.
-ONCE_WRONG = [34, 121, 186, 211, 2109, 2245, 3004]
+ONCE_WRONG = [34, 121, 186, 211, 2109, 2245, 3004, 3249, 5026]
 
 
 @pytest.mark.parametrize("seed", [*range(40, 64), *ONCE_WRONG])
@@ -27,3 +28,13 @@ def test_polishing_notices_a_fit_that_stopped_early():
     with pytest.warns(lpem.ConvergenceWarning):
         early = lpem.fit(start, case.u, case.y, method="oe-qpem", initial=case.initial, max_iter=0)
     assert gain_of_polishing(case, early) > 10
+
+
+def test_a_noise_that_starts_at_zero_with_the_wrong_colour_is_found():
+    u = np.random.default_rng(0).normal(size=2000)
+    f, w = lpem.Polynomial([0, 1, 0.1]), lpem.Noise.free(nd=1)
+    model = lpem.Wiener(lpem.TF([1], [1, -0.5]), f, w=w, offset=0)
+    y = model.with_params({"w.var": 0.05, "w.d1": 0.8, "v.var": 0.1}).simulate(u, rng=0)
+    start = model.with_params({"w.var": 0, "w.d1": -0.8, "v.var": 0.1})
+    found = lpem.fit(start, u, y, method="ol-wqpem").params
+    assert list(found.values()) == pytest.approx([0.05, 0.8, 0.1], rel=0.1)

@@ -261,7 +261,7 @@ class Estimate:
             return self.theta
         try:
             rough = part.refined(objective.criterion, objective.basis, role=None, tolerance=1.0)
-            judge = self.objective(objective.criterion)
+            judge = self.part(sum(map(len, self.data)) // 3).objective(objective.criterion)
             # A part may say little about some parameters, or the start may be good already.
             if judge.value(rough.theta) < judge.value(self.theta):
                 return rough.theta

@@ -15,6 +15,7 @@ from lpem.errors import Infeasible, NotPositiveDefinite
 from lpem.estimators import jackknife
 from lpem.estimators.compression import Preconditioner, factor
 from lpem.estimators.descent import Descent
+from lpem.estimators.edges import other_colours
 from lpem.estimators.roles import noise_only, variances, with_theta
 from lpem.estimators.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, Stop, solve
 from lpem.estimators.states import States
@@ -34,6 +35,7 @@ from lpem.signals import Array, Data
 _PATIENCE = 30  # trials between looks at whether the noise filters are invertible
 _WALLS = 10  # trials without a covariance, after which its approximation is renewed
 _ROUNDS = 8  # solver runs, each with the approximations and the states' prior renewed
+_CLEAR = 10.0  # noise variances that chance does not gain
 _SAMPLE = 1024
 _LONG = 8 * _SAMPLE  # samples from which a look at a sample pays, as it spares a pass
 _IN_TURN = Workers()
@@ -177,9 +179,11 @@ class Objective:
                     self._states = self._states.at(best.shares.z)
                 if iterations >= max_iter:
                     break
-                mirrored = self._mirrored(theta) if left > _ROUNDS // 2 else None
-                if mirrored is not None:
-                    theta = mirrored
+                other = self._mirrored(theta) if left > _ROUNDS // 2 else None
+                if other is None and left > _ROUNDS // 2:
+                    other = self._recoloured(theta, basis)
+                if other is not None:
+                    theta = other
                     self._prepare(theta)
                 elif not self._renewed(theta, descent.first, solution.at.value):
                     break
@@ -264,6 +268,18 @@ class Objective:
         changed = (mirrored != theta) & ~variances(model)
         searched = self.basis is None or self.basis[changed].any(axis=1).all()
         return mirrored if changed.any() and searched else None
+
+    def _recoloured(self, theta: Array, basis: Array) -> Array | None:
+        """A colour in which a noise that has vanished would clearly help; None if there is none."""
+        best, most = None, _CLEAR
+        if self.criterion >= Criterion.OL_QPEM:
+            for other, variance in other_colours(self.model, theta, basis):
+                with suppress(Infeasible):
+                    lane = np.eye(len(theta))[:, [variance]]
+                    value, z, R = self._terms.total(self.model, other, lane, None, self._states).at
+                    if z @ R[:, 0] < 0 and z @ z > most * (unit := self._terms.unit(value)) > 0:
+                        best, most = other, float(z @ z) / unit
+        return best
 
     def _without_gauge(self, theta: Array, basis: Array) -> Array:
         """Rounding, or the states' prior, would otherwise draw a search along a free gain."""

@@ -302,7 +302,7 @@ def _completed(estimate: Estimate) -> Estimate:
     return _with_noise_start(estimate) if np.isnan(estimate.theta).any() else estimate
 
 
-def _ol_qpem(estimate: Estimate) -> Estimate:
+def _ol_qpem(estimate: Estimate, again: bool = True) -> Estimate:
     _, held = scalings(estimate)
     found = estimate.refined(Criterion.OL_QPEM, selection(~held))
     rays, idle = scalings(found)
@@ -310,7 +310,21 @@ def _ol_qpem(estimate: Estimate) -> Estimate:
         # A noise has vanished on the way, and e no longer depends on the size of the other.
         found = replace(found, stages=estimate.stages).refined(Criterion.OL_QPEM, selection(~idle))
         rays, idle = scalings(found)
-    return found.refined(Criterion.OL_WQPEM, rays, role="noise") if idle.any() else found
+    if not idle.any():
+        return found
+    scaled, process = (
+        found.refined(Criterion.OL_WQPEM, rays, role="noise"),
+        roles.process_variances(found.model),
+    )
+    if again and process.any():
+        before, after = (x.objective(Criterion.OL_QPEM).value(x.theta) for x in (found, scaled))
+        if after > before * (1 + 1 / found.data.observed):
+            # v had grown until it drowned w, so at v's true size the same e needs w to vanish.
+            quiet = roles.with_theta(found.model, np.where(process, 0.0, found.theta))
+            found = replace(found, model=quiet, stages=estimate.stages)
+            found = found.refined(Criterion.OL_QPEM, selection(~(idle | process)), role=None)
+            return _ol_qpem(found.refined(Criterion.OL_WQPEM, rays, role=None), again=False)
+    return scaled
 
 
 def scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:
