@@ -76,12 +76,18 @@ def compare_curve(curve: Curve, x: Any, y: Any, skip: int) -> Comparison:
 def scored(data: Data, outputs: list[Array], kind: str, skip: int) -> Comparison:
     """The outputs of `data` set against `outputs`, which has one (N, ny) for each experiment."""
     measured = np.concatenate([e.y[skip:] for e in data])
-    if np.isnan(measured).all(axis=0).any():
-        raise ValueError(f"y has no sample left to compare after skip={skip}")
-    errors = measured - np.concatenate([one[skip:] for one in outputs])
-    rmse = np.sqrt(np.mean(errors**2, axis=0, where=~np.isnan(measured)))
+    errors = np.concatenate([one[skip:] for one in outputs], dtype=float)
+    errors -= measured
+    rmse, spread = np.empty((2, data.ny))
+    for i, (y, error) in enumerate(zip(measured.T, errors.T, strict=True)):
+        if (missing := np.isnan(y)).any():
+            y, error = y[~missing], error[~missing]
+        if not len(y):
+            raise ValueError(f"y has no sample left to compare after skip={skip}")
+        y -= y.mean()
+        rmse[i], spread[i] = np.sqrt(np.array([error @ error, y @ y]) / len(y))
     with np.errstate(divide="ignore", invalid="ignore"):  # a constant y has no fit in percent
-        percent = 100 * (1 - rmse / np.nanstd(measured, axis=0))
+        percent = 100 * (1 - rmse / spread)
     if data.ny == 1:
         rmse, percent = float(rmse[0]), float(percent[0])
     return Comparison(
@@ -98,12 +104,14 @@ def _quiet(model: Model) -> Model:
 def _means(model: Model, data: Data, initial: str, estimate_on: int | None) -> list[Array]:
     """μ of each experiment, from the start state that fits its first `estimate_on` outputs."""
     point = model.point(data, initial)
+    if not point.states:
+        return point.means(data.experiments)
     means = []
     for experiment in data:
         y, start = experiment.y, None
         if estimate_on is not None:
             y = np.where(np.arange(len(y))[:, None] < estimate_on, y, np.nan)
-        if point.states and not np.isnan(y[point.dead_time :]).all():
+        if not np.isnan(y[point.dead_time :]).all():
             known = Data((Experiment(experiment.u, y),))
             objective = Objective(model, known, Criterion.OE_QPEM, initial)
             start = objective.best_starts(model.theta())[0]

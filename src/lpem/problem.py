@@ -116,8 +116,11 @@ class Problem:
                 f"the Jacobian would have shape {shape}, over the limit of {MAX_JACOBIAN} entries; "
                 "use `value` and `gradient`"
             )
+        each = self._rows(x, True)
+        if len(each) == 1 and not self._objective.likelihood and each[0].r.size == shape[0]:
+            return each[0].J.reshape(shape)
         J, first, log_det = np.zeros(shape), 0, 0.0
-        for index, rows in enumerate(self._rows(x, True)):
+        for index, rows in enumerate(each):
             lanes, columns = rows.J, self._columns(index)
             if self._objective.likelihood:
                 lanes, spread = np.split(lanes, 2, axis=1)  # ∂e/√λ and ∂log λ/√2

@@ -102,6 +102,11 @@ class Predictor:
         pieces = [*self._head, piece]
         record = Experiment(np.vstack([p.u for p in pieces]), np.vstack([p.y for p in pieces]))
         point = self._model.point(Data((record,)), self._initial)
+        if keep and not (point.states or point.dead_time):  # the start is known
+            stream = point.stream(None)
+            _, mean, var = stream(record.u, record.y)
+            self._stream = stream
+            return mean, var
         mean, var, start = prediction.predict_with_start(
             point, record, first=len(record) - len(piece)
         )

@@ -53,7 +53,7 @@ cdef class Stage:
                     self.transient.apply(s, active, m + t * m_step, 0, out + t * out_step, 0, 1)
             m, out, count = m + early * m_step, out + early * out_step, count - early
         if count and self.table is None:
-            self.call(m, m_step, NULL, out, out_step, count)
+            self.look_up(active, m, m_step, out, out_step, count)
         elif count:
             self.table.apply(s, active, m, m_step, out, out_step, count)
         return 0
@@ -67,6 +67,18 @@ cdef class Stage:
             add_product(self.total, 1, self.variances + t * s, self.variances + t * s, s)
             memset(self.variances + t * s, 0, s * sizeof(double))
             add_product(self.variances + t * s, 1, self.var, self.total, s)
+
+    cdef int look_up(
+        self, int active, const double* m, Py_ssize_t m_step,
+        double* out, Py_ssize_t out_step, int count,
+    ) except -1 with gil:
+        """A user's f, from a table of the range of m if that serves."""
+        cdef Table table = self.callback.table_for(export(m, count, m_step, 0))
+        if table is None or not table.finite:
+            return self.call(m, m_step, NULL, out, out_step, count)
+        with nogil:
+            table.apply(self.stride, active, m, m_step, out, out_step, count)
+        return 0
 
     cdef int call(
         self, const double* m, Py_ssize_t m_step, const double* variances,
@@ -304,19 +316,24 @@ cdef class Flow:
 
     def signals(self, bint latent=False):
         """μ, or with `latent` the input of f, as jets (N, channels, 1 + lanes)."""
-        cdef int count, channels = self.nx if latent else self.ny
+        cdef int channels = self.nx if latent else self.ny
         result = np.empty((self.samples, channels, 1 + self.lanes))
         cdef double[:, :, ::1] out = result
-        with nogil:
-            self.run_to(0)
-            while self.clock < self.samples and channels:
-                count = <int>min(self.chunk, self.samples - self.clock)
-                self.advance(count)
-                unpad(
-                    self.m if latent else self.mu, count * channels, self.stride, self.lanes,
-                    &out[self.clock - count, 0, 0],
-                )
+        if channels:
+            with nogil:
+                self.write(self.m if latent else self.mu, channels, &out[0, 0, 0])
         return result
+
+    cdef int write(self, const double* signal, int channels, double* out) except -1 nogil:
+        """Run through the record, and copy one of the signals out."""
+        cdef int count
+        self.run_to(0)
+        while self.clock < self.samples:
+            count = <int>min(self.chunk, self.samples - self.clock)
+            self.advance(count)
+            unpad(signal, count * channels, self.stride, self.lanes, out)
+            out += count * channels * (1 + self.lanes)
+        return 0
 
 
 cdef int through(

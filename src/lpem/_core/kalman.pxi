@@ -6,15 +6,26 @@
 # Covariances are `number`s and the filtered signals are `column`s. (dual, dual) gives the exact
 # derivatives of e and λ; (double, vector) whitens several signals with fixed gains.
 
+cdef extern from *:
+    """
+    /* GCC would load as vectors what it has just stored as numbers, and each such load stalls. */
+    struct lpem_kalman;
+    struct lpem_chunk;
+    #if defined(__GNUC__) && !defined(__clang__)
+    __attribute__((optimize("no-tree-vectorize")))
+    #endif
+    static int lpem_filter_chunk(struct lpem_kalman*, struct lpem_chunk*);
+    """
+
 ctypedef fused column:
     double
     vec
 
 cdef enum:
-    SMALL = 4  # up to this many states, one output and no window: dense code of fixed size
+    SMALL = 7  # up to this many states, one y, one w and no window: code of fixed size
 
 
-cdef struct Kalman:
+cdef struct Kalman "lpem_kalman":
     System system
     Window window
     Group group
@@ -28,15 +39,14 @@ cdef struct Kalman:
     double* prior     # [channel][channel]: the block of Λ
     # A system without w has constant gains once P has converged.
     Py_ssize_t calm, steady_at
-    # Extra states that are propagated but never corrected: [y; states][passive], and M times them.
+    # Extra states that are propagated but never corrected: [y; states][passive].
     int passive
     double* kept
-    double* moved
     # For predictions further `ahead`, they are a ring of the last filtered states of each column.
     int ahead, columns, slot
 
 
-cdef struct Chunk:
+cdef struct Chunk "lpem_chunk":
     int count
     bint sequential
     bint predictions      # whether `e` receives the predictions in place of the errors
@@ -58,6 +68,32 @@ cdef inline column times(number a, column x) noexcept nogil:
         return 0  # never called: derivatives of the gains need lanes in the signal
     else:
         return mul[vec](a, x)
+
+
+cdef inline column row_times(
+    System* s, int n, int i, column* x, Py_ssize_t step, number one, column unit
+) noexcept nogil:
+    """Row i of M times x. n ≥ 0 is the number of states of a small system."""
+    cdef number* row = <number*>s.M + i * (s.ld if n < 0 else leading(n + 1, one))
+    cdef column even = 0.0 * unit, odd
+    cdef int k
+    if n < 0:
+        for k in range(s.starts[i], s.starts[i + 1]):
+            even += times(row[s.used[k]], x[s.used[k] * step])
+    if n <= 0:
+        return even
+    if 0 < i <= s.decoupled:
+        return times(row[i - 1], x[(i - 1) * step])
+    even = times(row[0], x[0])
+    if n == 1:
+        return even
+    odd = times(row[1], x[step])  # two sums wait half as long as one
+    for k in range(2, n):
+        if k % 2:
+            odd += times(row[k], x[k * step])
+        else:
+            even += times(row[k], x[k * step])
+    return even + odd
 
 
 cdef inline void product(
@@ -121,11 +157,11 @@ cdef inline void dual_product(System* s, const vec* source, bint second, vec* ou
                 out[i * ld + 4 * j + k if second else (4 * j + k) * ld + i] = total[k]
 
 
-cdef inline void congruence(System* s, int n, number* P, number* W, number* Z) noexcept nogil:
+cdef inline void congruence(
+    System* s, int n, number* P, number* W, number* Z, number one
+) noexcept nogil:
     """Z = M P Mᵀ + Q, at least its lower triangle. n ≥ 0 is a small size, packed n + 1 wide."""
     cdef int i, j, k
-    cdef number total
-    cdef number* M = <number*>s.M
     if n < 0:
         if number is double:
             # P's rows are read from the start of Z's, so that they are aligned.
@@ -144,15 +180,10 @@ cdef inline void congruence(System* s, int n, number* P, number* W, number* Z) n
         return
     for i in range(n + 1):
         for j in range(n):
-            total = mul(M[i * s.ld], P[j])
-            for k in range(1, n):
-                total += mul(M[i * s.ld + k], P[k * (n + 1) + j])
-            W[j] = total
+            W[j] = row_times(s, n, i, P + j, n + 1, one, one)
         for j in range(i + 1):
-            total = (<number*>s.Q)[i * s.ld + j]
-            for k in range(n):
-                total += mul(M[j * s.ld + k], W[k])
-            Z[i * (n + 1) + j] = total
+            k = i * leading(n + 1, one) + j
+            Z[i * (n + 1) + j] = (<number*>s.Q)[k] + row_times(s, n, j, W, 1, one, one)
 
 
 cdef inline bint absorb(
@@ -185,14 +216,13 @@ cdef inline bint absorb(
 
 cdef inline void correct(
     Kalman* kf, int n, Chunk* c, int t, int signal, number* gains, column* x, column* next,
-    column unit,
+    number one, column unit,
 ) noexcept nogil:
     """e = residual − prediction, and x ← M x + k e."""
     cdef System* s = &kf.system
     cdef int i, j, e, ny = s.ny if n < 0 else 1, rows = s.rows if n < 0 else n + 1
     cdef Py_ssize_t at
-    cdef column total, entry, error
-    cdef number* M = <number*>s.M
+    cdef column error
     cdef int waiting = kf.window.count if n < 0 else 0
     cdef bint dense = n < 0 and sizeof(column) == sizeof(double) and s.turned != NULL
     cdef vec left = ZERO, right = ZERO
@@ -202,14 +232,7 @@ cdef inline void correct(
             right += value(x[j]) * (<vec*>s.turned)[2 * j + 1]
         (<vec*>next)[0], (<vec*>next)[1] = left, right
     for i in range(0 if dense else rows):
-        total = 0.0 * unit
-        if n < 0:
-            for e in range(s.starts[i], s.starts[i + 1]):
-                total += times(M[i * s.ld + s.used[e]], x[s.used[e]])
-        for j in range(n):
-            entry = times(M[i * s.ld + j], x[j])
-            total = total + entry if j else entry
-        next[i] = total
+        next[i] = row_times(s, n, i, x, 1, one, unit)
     for j in range(1 if c.sequential or ny == 1 else 0, 2):
         for i in range(ny):
             at = (<Py_ssize_t>t * ny + i) * c.stride
@@ -260,12 +283,12 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
         complete = s.clock > s.settled
         for i in range(ny):
             complete &= c.seen[t * ny + i]
-        vary(s, c.g + t * c.g_step, c.g_stride, &kf.group, one)
+        vary(s, n >= 0, c.g + t * c.g_step, c.g_stride, &kf.group, one)
         if not complete:
             kf.calm, kf.steady_at = 0, -1
         kf.calm += 1
         if kf.steady_at < 0 or kf.calm < kf.steady_at:
-            congruence(s, n, P, <number*>kf.W if n < 0 else &small_W[0], Z)
+            congruence(s, n, P, <number*>kf.W if n < 0 else &small_W[0], Z, one)
             if windowed:
                 move_window(&kf.window, s, one)
             for i in range(ny):
@@ -301,13 +324,13 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
         if c.blocks != NULL:
             for i in range(ny * ny):
                 c.blocks[t * ny * ny + i] = value(prior[i])
-        for i in range(kf.signals):
+        for i in range(1 if sizeof(number) == sizeof(column) else kf.signals):
             correct(
                 kf, n, c, t, i, gains, <column*>kf.x + i * kf.states,
-                <column*>kf.next if n < 0 else &small_next[0], unit,
+                <column*>kf.next if n < 0 else &small_next[0], one, unit,
             )
-        if n < 0 and kf.ahead:
-            look_ahead(kf, c.e + <Py_ssize_t>t * ny * c.stride, c.stride)
+        if sizeof(number) == sizeof(double) and kf.ahead:
+            look_ahead(kf, n, c.e + <Py_ssize_t>t * ny * c.stride, c.stride)
     for i in range(n + 1):
         (<number*>kf.gains)[i] = gains[i]
         for j in range(n if i < n else 0):
@@ -317,7 +340,8 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
 
 cdef inline int sized_steps(Kalman* kf, Chunk* c, number one, column unit) noexcept nogil:
     cdef int r = kf.system.r, done
-    if kf.system.ny > 1 or r > SMALL or kf.window.count or kf.passive:
+    cdef bint scalar = kf.system.ny == 1 and kf.system.nx <= 1
+    if not scalar or r > SMALL or kf.window.count or (kf.passive and not kf.ahead):
         done = steps(kf, -1, c, one, unit)
     elif r == 0:
         done = steps(kf, 0, c, one, unit)
@@ -327,15 +351,21 @@ cdef inline int sized_steps(Kalman* kf, Chunk* c, number one, column unit) noexc
         done = steps(kf, 2, c, one, unit)
     elif r == 3:
         done = steps(kf, 3, c, one, unit)
-    else:
+    elif r == 4:
         done = steps(kf, 4, c, one, unit)
+    elif r == 5:
+        done = steps(kf, 5, c, one, unit)
+    elif r == 6:
+        done = steps(kf, 6, c, one, unit)
+    else:
+        done = steps(kf, 7, c, one, unit)
     flush(kf.x, kf.signals * kf.states * sizeof(column) // sizeof(double))
     if kf.system.nx == 0:
         flush(kf.system.Z, kf.system.rows * kf.system.ld * sizeof(number) // sizeof(double))
     return done
 
 
-cdef int filter_chunk(Kalman* kf, Chunk* c) noexcept nogil:
+cdef int filter_chunk "lpem_filter_chunk"(Kalman* kf, Chunk* c) noexcept nogil:
     cdef double one = 1
     cdef vec unit = ONE
     if c.g_stride > 1:
@@ -345,22 +375,24 @@ cdef int filter_chunk(Kalman* kf, Chunk* c) noexcept nogil:
     return sized_steps(kf, c, one, one)
 
 
-cdef void move_passive(Kalman* kf, int count) noexcept nogil:
+cdef inline void move_passive(Kalman* kf, int n, int count) noexcept nogil:
     """Move the first `count` passive states on by one sample."""
     cdef System* s = &kf.system
     cdef Py_ssize_t i, e, j, width = kf.passive // WIDTH
     cdef vec* x = <vec*>kf.kept + s.ny * width
-    cdef vec total
-    for i in range(s.rows):
-        for j in range(padded(count) // WIDTH):
-            total = ZERO
-            for e in range(s.starts[i], s.starts[i + 1]):
-                total += s.M[i * s.ld + s.used[e]] * x[s.used[e] * width + j]
-            (<vec*>kf.moved)[i * width + j] = total
-        if s.clock % 16 == 0:
-            flush(kf.moved + i * kf.passive, count)
-    memcpy(kf.kept, kf.moved, <size_t>s.rows * kf.passive * sizeof(double))
-    for i in range(s.nx if kf.window.count else 0):
+    cdef int rows = s.rows if n < 0 else n + 1
+    cdef double one = 1
+    cdef vec unit = ONE
+    cdef vec small_next[SMALL + 1]
+    cdef vec* next = <vec*>kf.next if n < 0 else &small_next[0]
+    for j in range(padded(count) // WIDTH):
+        for i in range(rows):
+            next[i] = row_times(s, n, <int>i, x + j, width, one, unit)
+        for i in range(rows):
+            (<vec*>kf.kept)[i * width + j] = next[i]
+    for i in range(s.rows if s.clock % 64 == 0 else 0):
+        flush(kf.kept + i * kf.passive, count)
+    for i in range(s.nx if n < 0 and kf.window.count else 0):
         e = (s.r + oldest(s, i)) * width
         for j in range(padded(count) // WIDTH):
             x[(s.ends + i) * width + j], x[e + j] = x[e + j], x[(s.ends + i) * width + j]
@@ -374,11 +406,11 @@ cdef inline double with_output(Kalman* kf, int state, int channel) noexcept nogi
     return (<double*>(kf.window.cross + channel * kf.window.width))[state - s.r]
 
 
-cdef void look_ahead(Kalman* kf, double* out, int stride) noexcept nogil:
+cdef inline void look_ahead(Kalman* kf, int n, double* out, int stride) noexcept nogil:
     """The oldest states of the ring predict this sample, and the filtered ones replace them."""
-    cdef Py_ssize_t i, j, ny = kf.system.ny, r = kf.states
+    cdef Py_ssize_t i, j, ny = kf.system.ny if n < 0 else 1, r = kf.states if n < 0 else n
     cdef const double* x
-    move_passive(kf, kf.passive)
+    move_passive(kf, n, kf.passive)
     cdef double* replaced = kf.kept + kf.slot * kf.columns
     for j in range(kf.columns):
         x = kf.x + j // WIDTH * r * WIDTH + j % WIDTH

@@ -22,7 +22,9 @@ foreach name : modules
 endforeach
 
 # The chain kernels are built once for each instruction set; dispatch.py picks one at run time.
-# Their fixed-size code paths come from inlining with constant sizes, so inlining is forced.
+# Their fixed-size code paths come from inlining with constant sizes, so inlining is forced,
+# and loops of a constant length are unrolled whole.
+unroll = cc.get_supported_arguments('--param=max-completely-peeled-insns=4000')
 isas = {'baseline': []}
 if host_machine.cpu_family() == 'x86_64'
   isas += {
@@ -33,7 +35,7 @@ endif
 foreach isa, flags : isas
   py.extension_module(
     'chain_' + isa, 'chain_' + isa + '.pyx',
-    c_args: flags + ['-DCYTHON_INLINE=inline __attribute__((always_inline))'],
+    c_args: flags + unroll + ['-DCYTHON_INLINE=inline __attribute__((always_inline))'],
     cython_args: cython_args, install: true, subdir: 'lpem/_core',
   )
 endforeach

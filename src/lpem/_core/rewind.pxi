@@ -81,3 +81,22 @@ def final_states(Flow flow, experiments, const double[:, ::1] starts):
                     out[e, at] = flow.bank[i].z[j * flow.stride]
                     at += 1
     return result
+
+
+def means(Flow flow, experiments):
+    """μ of the experiments end to end, as jets, each from the flow's own start."""
+    cdef Py_ssize_t e, at = 0, count = len(experiments)
+    cdef Arena arena = Arena()
+    cdef Record* records = take_records(arena, experiments)
+    cdef Rewind rewind = Rewind(flow, None, count)
+    for e in range(count):
+        at += records[e].samples
+    result = np.empty((at, flow.ny, 1 + flow.lanes))
+    cdef double[:, :, ::1] out = result
+    with nogil:
+        at = 0
+        for e in range(count):
+            rewind.to(records, e)
+            flow.write(flow.mu, flow.ny, &out[at, 0, 0])
+            at += flow.samples
+    return result

@@ -386,9 +386,11 @@ cdef class Sweep:
         """The jets of e and of λ, or with `blocks` the blocks of Λ in place of λ.
 
         Where y is missing, the residual counts as zero. With `ahead`, e gives way to the
-        prediction from the entries that are at least that old.
+        prediction from the entries that are at least that old: of y, if there is a flow.
         """
         cdef int i, ny = self.ny, var_lanes = self.source.lanes
+        cdef Py_ssize_t begun
+        cdef double* out
         e = np.empty((self.samples, ny, 1 + self.lanes))
         var = np.empty((self.samples, ny, ny if blocks else 1 + var_lanes))
         cdef double[:, :, ::1] e_out = e, var_out = var
@@ -401,11 +403,23 @@ cdef class Sweep:
             self.filters.ahead, self.filters.columns = ahead, 1 + self.lanes
         if ahead:  # as a difference, a prediction would carry the rounding of the present
             self.hand_over = -1
+        cdef bint of_y = ahead and self.flow is not None
+        if of_y and self.lanes:
+            raise ValueError("a prediction of y has no lanes")
         with nogil:
             while self.advance(self.chunk):
+                begun = self.clock - self.c.count
+                if of_y and begun < self.samples:  # μ runs `band` samples ahead of the filter
+                    i = <int>min(self.c.count, self.samples - begun) * ny
+                    memcpy(&e_out[begun, 0, 0], self.flow.mu, i * sizeof(double))
                 if self.count == 0:
                     continue
-                unpad(self.e, self.count * ny, self.stride, self.lanes, &e_out[self.time, 0, 0])
+                out = &e_out[self.time, 0, 0]
+                if of_y:
+                    for i in range(self.count * ny):
+                        out[i] += self.e[i]
+                else:
+                    unpad(self.e, self.count * ny, self.stride, self.lanes, out)
                 if blocks:
                     i = (self.c.count - self.count) * ny * ny
                     unpad(self.c.blocks + i, self.count * ny * ny, 1, 0, &var_out[self.time, 0, 0])
@@ -418,7 +432,6 @@ cdef class Sweep:
         cdef Kalman* kf = self.filters
         kf.passive, self.hand_over = padded(count), -1
         kf.kept = self.arena.take(<size_t>(self.ny + kf.states) * kf.passive)
-        kf.moved = self.arena.take(<size_t>kf.system.rows * kf.passive)
         self.work += 2.0 * count * kf.system.starts[kf.system.rows]
         return kf
 
@@ -433,7 +446,7 @@ cdef class Sweep:
                 if self.count == 0:
                     continue
                 at = self.time * ny
-                move_passive(kf, at)  # passive state j is cov(x, yⱼ)
+                move_passive(kf, -1, at)  # passive state j is cov(x, yⱼ)
                 for i in range(ny):
                     for j in range(at):
                         out[at + i, j] = out[j, at + i] = kf.kept[<Py_ssize_t>i * kf.passive + j]

@@ -12,12 +12,13 @@
 cdef struct Term:
     # target[position] gets weights[term] · inputs[source]
     int position, source
-    int turned  # the position in the transposed matrix
+    int other  # in M, the position in the transpose; in Q, that of the sum which the term joins
 
 
 cdef struct System:
     int ny, nx, r, rows, ld  # rows = ny + r; every matrix has the leading dimension ld
     int exact, band, degree, columns
+    int decoupled             # how many of the first states follow only their own past
     int ends, head            # the first of the window's ends, and where its ring has turned to
     Py_ssize_t clock, settled
     Source w, v
@@ -27,7 +28,7 @@ cdef struct System:
     int* starts    # the nonzero columns of row i are used[starts[i]:starts[i + 1]]
     int* used
     double* Q
-    double* fixed  # Q without the terms of the band
+    double* fixed  # Q without the terms of the band; it lies right behind Q
     double* Z      # the covariance of [y; x'] ...
     double* P      # ... whose last block is that of the state
     # Entries of M that follow g(t), and entries of Q that follow the covariances within the band.
@@ -43,6 +44,11 @@ cdef struct System:
     double* entries   # [channel now][channel then][lag]
     double* lifted
     double* scratch
+
+
+cdef inline int leading(int rows, number one) noexcept nogil:
+    """The leading dimension: four duals at a time, or two vectors of plain numbers."""
+    return 2 * padded((rows + 1) // 2) if number is double else (rows + 3) // 4 * 4
 
 
 cdef void place_lifted(System* s, double* Pi, double sign, double* out, number one) noexcept nogil:
@@ -121,9 +127,9 @@ cdef void refresh(System* s, number one) noexcept nogil:
 
 
 cdef inline void vary(
-    System* s, const double* g, int stride, Group* group, number one
+    System* s, bint small, const double* g, int stride, Group* group, number one
 ) noexcept nogil:
-    """Set M and Q for the sample whose columns are the jets g."""
+    """Set M and Q for the sample whose columns are the jets g. A `small` system has one w."""
     cdef int i
     cdef number entry
     if s.clock <= s.settled:
@@ -131,17 +137,17 @@ cdef inline void vary(
     for i in range(s.varying):
         entry = gather(g + s.m_terms[i].source * stride, group, one)
         entry = (<number*>s.M)[s.m_terms[i].position] = mul((<number*>s.m_weights)[i], entry)
-        if s.turned != NULL:
-            s.turned[s.m_terms[i].turned] = value(entry)
+        if not small and s.turned != NULL:
+            s.turned[s.m_terms[i].other] = value(entry)
     if s.banded:
-        vary_band(s, g, stride, group, one)
+        vary_band(s, 1 if small else s.nx, g, stride, group, one)
     s.clock += 1
 
 
-cdef void vary_band(
-    System* s, const double* g, int stride, Group* group, number one
+cdef inline void vary_band(
+    System* s, int nx, const double* g, int stride, Group* group, number one
 ) noexcept nogil:
-    cdef int i, a, b, lag, k, slot, nx = s.nx, columns = s.columns
+    cdef int i, a, b, lag, k, slot, columns = s.columns
     cdef number total
     cdef number* now
     cdef number* then
@@ -151,8 +157,9 @@ cdef void vary_band(
     s.newest = 0 if s.newest == s.band else s.newest + 1
     s.head = s.head + 1 if s.head + 2 < s.band else 0
     now = <number*>s.history + s.newest * nx * columns
-    for i in range(nx * columns):
-        now[i] = gather(g + i * stride, group, one)
+    for a in range(nx):
+        for k in range(a * columns + s.exact + 1, a * columns + s.degree + 1):
+            now[k] = gather(g + k * stride, group, one)
     for a in range(nx):
         for b in range(nx):
             if a != b and not s.w.correlated:
@@ -167,11 +174,10 @@ cdef void vary_band(
                 entries[i + lag] = total
                 slot = slot - 1 if slot else s.band
             if a == b and columns > s.degree + 1 and runs(&s.w, a, s.clock):
-                entries[i] += now[a * columns + s.degree + 1]
+                entries[i] += gather(g + (a * columns + s.degree + 1) * stride, group, one)
     for i in range(s.banded):
-        Q[s.q_terms[i].position] = (<number*>s.fixed)[s.q_terms[i].position]
-    for i in range(s.banded):
-        Q[s.q_terms[i].position] += mul((<number*>s.q_weights)[i], entries[s.q_terms[i].source])
+        total = mul((<number*>s.q_weights)[i], entries[s.q_terms[i].source])
+        Q[s.q_terms[i].position] = Q[s.q_terms[i].other] + total
 
 
 cdef int make_system(
@@ -198,10 +204,12 @@ cdef int make_system(
     s.r = s.nx * (s.powers.count - 1 + (s.band > 0)) + filtered + s.v.size
     s.ends = s.nx * (s.powers.count - 1)
     s.rows = s.ny + s.r
-    s.ld = (s.rows + 3) // 4 * 4 if width > 1 else 2 * padded((s.rows + 1) // 2)
+    s.ld = leading(s.rows, one)
+    s.decoupled = s.ends if s.w.order == 1 else 0
     s.M, s.Z = arena.take(s.rows * s.ld * width), arena.take((s.ld + 1) * s.ld * width)
     s.P = s.Z + s.ny * (s.ld + 1) * width
-    s.Q, s.fixed = arena.take(s.ld * s.ld * width), arena.take(s.rows * s.ld * width)
+    s.Q = arena.take((s.ld + s.rows) * s.ld * width)
+    s.fixed = s.Q + s.ld * s.ld * width
     s.lifted = arena.take(s.powers.count * s.powers.count * width)
 
     # v = before·x + direct·e
@@ -309,6 +317,7 @@ cdef int connect(
     s.lagged = arena.take((band + 1) * nx * s.w.size * width)
     s.rho = arena.take(nx * nx * (band + 1) * s.columns * width)
     s.entries = arena.take(nx * nx * (band + 1) * width)
+    cdef int* begun = arena.take_ints(rows * s.ld)
     for a in range(nx):
         load = loads + a * (band + 1) * rows
         for i in range(rows):
@@ -318,7 +327,10 @@ cdef int connect(
                     # An older z has no entry of its own that gives the mirrored term.
                     for mirror in range((2 if lag else 1) if nonzero(other + j) else 0):
                         row = j * s.ld + i if mirror else i * s.ld + j
-                        s.q_terms[s.banded] = Term(row, a * nx * (band + 1) + k, 0)
+                        if width > 1 and row % s.ld > row // s.ld:
+                            continue  # duals are kept in the lower triangle
+                        target, begun[row] = row if begun[row] else row + s.ld * s.ld, True
+                        s.q_terms[s.banded] = Term(row, a * nx * (band + 1) + k, target)
                         (<number*>s.q_weights)[s.banded] = mul(load[i], other[j])
                         s.banded += 1
     return 0

@@ -17,6 +17,7 @@ cdef class Table:
 
     cdef Arena arena
     cdef int cells, columns, degree, stride, bins
+    cdef bint finite
     cdef double low, bins_per_unit
     cdef double* tops     # upper edge of each cell
     cdef double* centres
@@ -32,6 +33,7 @@ cdef class Table:
         const double[:, ::1] to_powers, const double[:, ::1] parts, bint straight,
     ):
         cdef int i, k, cell = 0, n = to_powers.shape[0], cells = edges.shape[0] - 1
+        cdef Py_ssize_t at
         if not (
             cells > 0 and samples.shape[0] == cells * n and to_powers.shape[1] == n > 0
             and samples.shape[2] >= parts.shape[0]
@@ -49,6 +51,9 @@ cdef class Table:
         if straight:
             self.straighten(0)
             self.straighten(cells - 1)
+        self.finite = True
+        for at in range(<Py_ssize_t>cells * self.columns * n * self.stride):
+            self.finite &= fabs(self.jets[at]) < INFINITY
         self.low, self.bins_per_unit = edges[0], self.bins / (edges[self.cells] - edges[0])
         for i in range(self.bins):
             while self.tops[cell] < self.low + (i - 1e-6) / self.bins_per_unit:

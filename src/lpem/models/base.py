@@ -139,8 +139,7 @@ class Model(Immutable, ABC):
     def mean(self, u: Any, *, initial: str | None = None) -> Any:
         """μ = E[y], the output-error predictor."""
         data = as_data(u)
-        point = self.point(data, initial)
-        return data.unpack([point.mean(experiment).value for experiment in data])
+        return data.unpack(self.point(data, initial).means(data.experiments))
 
     def covariance(self, u: Any, *, initial: str | None = None) -> Any:
         """The dense covariance Σ of the outputs, stacked time by time; at most 20,000 rows."""

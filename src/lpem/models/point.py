@@ -186,6 +186,18 @@ class Point(ABC):
     def covariance(self, experiment: Experiment) -> Array:
         """Dense Σ, samples stacked time by time."""
 
+    def means(self, experiments: Sequence[Experiment]) -> list[Array]:
+        """The value of `mean` for each experiment."""
+        return [self.mean(experiment).value for experiment in experiments]
+
+    def outputs(
+        self, experiment: Experiment, start: Array | None, steps: int
+    ) -> tuple[Array, Array]:
+        """ŷ (N, ny) from outputs at least `steps` old, and the blocks of Λ."""
+        mean = self.mean(experiment, start).value
+        predicted, var = self.predict(experiment, (experiment.y - mean)[..., None], start, steps)
+        return mean + predicted[..., 0], var
+
     def one_step(self, experiment: Experiment) -> tuple[Array, Array]:
         """e (N, ny) and the blocks of Λ, from the equilibrium. A missing y counts as μ."""
         residual = experiment.y - self.mean(experiment).value
@@ -215,7 +227,8 @@ class Point(ABC):
         seen = ~np.isnan(experiment.y)
         if criterion <= Criterion.OE_WQPEM:
             mean = self.mean(experiment, start, by_state)
-            r, J = np.where(seen, experiment.y - mean.value, 0.0), -mean.lanes * seen[..., None]
+            r = np.where(seen, experiment.y - mean.value, 0.0)
+            J = mean.lanes * (-1.0 if seen.all() else -1.0 * seen[..., None])
             if weight is not None:
                 both = weight.point.whiten(experiment, np.dstack([r, J]), weight.start)
                 r, J = both[..., 0], both[..., 1:]

@@ -52,7 +52,7 @@ def predict_with_start(
     if point.states:
         predicted, var, start = _inferring_the_start(point, experiment, steps, first)
     else:
-        (predicted, var), start = _from_start(point, experiment, steps, None), None
+        (predicted, var), start = point.outputs(experiment, None, steps), None
     if dead > first:
         predicted[:dead] = point.mean(experiment.head(dead)).value
         var[:dead] *= _VAGUE
@@ -78,7 +78,7 @@ def _inferring_the_start(
         z = _refined(point, experiment.head(max(done - steps + 1, 0)), centre, spread, z)
         start = centre + spread @ z
         if done == reach:  # the start is known as well as it will ever be
-            rest = _from_start(point, experiment, steps, start)
+            rest = point.outputs(experiment, start, steps)
             rest[0][:done], rest[1][:done] = predicted, var
             return *rest, start
 
@@ -106,14 +106,6 @@ def forecast(
 
 def _renewal(point: Point, done: int, steps: int) -> int:
     return point.dead_time + max(2 * (done - point.dead_time), steps + 1)
-
-
-def _from_start(
-    point: Point, experiment: Experiment, steps: int, start: Array | None
-) -> tuple[Array, Array]:
-    mean = point.mean(experiment, start).value
-    predicted, var = point.predict(experiment, (experiment.y - mean)[..., None], start, steps)
-    return mean + predicted[..., 0], var
 
 
 def _with_start_unknown(

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -260,18 +260,40 @@ class ChainPoint(Point):
     ) -> Jet:
         return _jet(self.flow(experiment, start, by_state).signals())
 
+    def means(self, experiments: Sequence[Experiment]) -> list[Array]:
+        if len(experiments) == 1 or self._fit_to_record(Criterion.OE_QPEM, None):
+            return super().means(experiments)
+        joined = kernels.means(self.flow(self._blank(False), lanes=False), experiments)[..., 0]
+        edges = accumulate((len(e.u) for e in experiments), initial=0)
+        return [joined[first:last] for first, last in pairwise(edges)]
+
     def predict(
         self, experiment: Experiment, columns: Array, start: Array | None = None, steps: int = 1
     ) -> Prediction:
         noise = self._fixed_noise(experiment, start)
         sweep = kernels.Sweep(None, np.ascontiguousarray(columns), experiment.y, noise)
-        forgotten = steps > 1 and (
-            steps >= len(experiment)
-            or steps > self.w_settling + self.settling[1] + self._check_noise("v", self.layout.v)
-        )
+        forgotten = self._forgets(experiment, steps)
         with naming_the_sample():
             predicted, var = sweep.errors(False, True, 1 if forgotten else steps)
         return Prediction(np.zeros_like(predicted) if forgotten else predicted, var)
+
+    def outputs(
+        self, experiment: Experiment, start: Array | None, steps: int
+    ) -> tuple[Array, Array]:
+        noise = self._fixed_noise(experiment, start)
+        if self._forgets(experiment, steps):
+            return super().outputs(experiment, start, steps)
+        sweep = kernels.Sweep(noise[0], None, experiment.y, noise)
+        with naming_the_sample():
+            predicted, var = sweep.errors(False, True, steps)
+        return predicted[..., 0], var
+
+    def _forgets(self, experiment: Experiment, steps: int) -> bool:
+        """Whether outputs that are `steps` old tell nothing."""
+        return steps > 1 and (
+            steps >= len(experiment)
+            or steps > self.w_settling + self.settling[1] + self._check_noise("v", self.layout.v)
+        )
 
     def one_step(self, experiment: Experiment) -> tuple[Array, Array]:
         with naming_the_sample():

@@ -65,10 +65,12 @@ class Smoothed:
         columns = self._columns(m, np.full(len(m), sigma), breaks)[..., 0]
         return np.where(np.isfinite(columns), columns, 0.0)
 
+    def table_for(self, m: Array) -> kernels.Table | None:
+        """A table that covers the jets m. Without noise there is none: f itself is called."""
+        return self._table_over(*_range(m)) if self.noisy else None
+
     def __call__(self, m: Array, s: Array | None) -> Array:
-        low, high = float(m[:, 0].min()), float(m[:, 0].max())
-        if not math.isfinite(high - low):
-            raise Infeasible("the input of the nonlinearity is not finite")
+        low, high = _range(m)
         if s is not None:
             result = self._rising(m, s, low, high)
         elif self.noisy:
@@ -114,9 +116,10 @@ class Smoothed:
         unit = 2.0 ** math.ceil(
             math.log2(max(high - low, math.sqrt(self.s[0]), 1e-9 * abs(low)) or 1)
         )
-        key = (unit * math.floor(low / unit), unit * (math.floor(high / unit) + 1))
+        half = unit / 2
+        key = (half * math.floor(low / half), half * (math.floor(high / half) + 1))
         if key not in self._tables:
-            sigma = max(math.sqrt(self.s[0]), self._least * unit)
+            sigma = max(math.sqrt(self.s[0]), self._least * (key[1] - key[0]))
             breaks = self.f.breaks(self.values, key[0] - _REACH * sigma, key[1] + _REACH * sigma)
             self._tables[key] = self._tabulate(breaks, sigma, unit, key)
         return self._tables[key]
@@ -170,6 +173,13 @@ class Smoothed:
             raise Infeasible(
                 "the process noise is lost in the rounding of the signal it joins"
             ) from None
+
+
+def _range(m: Array) -> tuple[float, float]:
+    low, high = float(m[:, 0].min()), float(m[:, 0].max())
+    if not math.isfinite(high - low):
+        raise Infeasible("the input of the nonlinearity is not finite")
+    return low, high
 
 
 def _cell_edges(breaks: Array, sigma: float, smooth: bool) -> Array:
