@@ -3,7 +3,7 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is imported on first use. __init__.pyi lists the same names for type checkers.
 _EXPORTS = {
