@@ -179,8 +179,9 @@ def _read_only(x):
         lambda x: np.asfortranarray(np.column_stack([x, x]))[:, :1],
     ],
 )
-def test_type_and_layout_of_the_arrays_do_not_matter(dressed):
-    model, *signals = record("hammerstein")
+@every_model
+def test_type_and_layout_of_the_arrays_do_not_matter(case, dressed):
+    model, *signals = record(case)
     u, y = (np.round(2000 * x) for x in signals)
     given = dressed(u), dressed(y)
     assert lpem.fit(model, *given).params == lpem.fit(model, u, y).params
@@ -319,6 +320,19 @@ every_structure = pytest.mark.parametrize("structure", ["hammerstein", "wiener",
 
 @every_structure
 @every_method
+@pytest.mark.parametrize("guess", [None, -1.3])
+def test_a_slow_pole_is_found_in_every_structure(structure, method, guess):
+    u = np.random.default_rng(3).normal(size=6000)
+    u -= 0.33 * (structure == "hw")  # or the mean of f_in(u) would hold f_out in its saturation
+    y = _wrapped(structure, TF([0.02], [1, -0.999])).simulate(u, rng=3)
+    model = _wrapped(structure, TF([Param("b")], [1, Param("a", guess)]))
+    result = lpem.fit(model, u[1000:], y[1000:], method=method)
+    assert result.converged
+    assert result.params["a"] == pytest.approx(-0.999, abs=1e-4)
+
+
+@every_structure
+@every_method
 def test_a_parameter_that_the_data_cannot_tell_is_named_and_spoils_no_other(structure, method):
     u = np.random.default_rng(6).normal(size=600)
     y = _wrapped(structure, _g()).simulate(u, rng=6)
@@ -382,12 +396,12 @@ def test_a_coefficient_that_is_zero_and_starts_there(method):
     assert result.stderr["b1"] == pytest.approx(0.1 / np.sqrt(len(u)), rel=0.3)
 
 
+@every_structure
 @every_method
-def test_the_iteration_limit_gives_a_warning_and_the_best_point(method):
-    truth, _, _ = CASES["wiener"]()
-    _, u, y = record("wiener")
-    G = TF([Param("b0", 0.1), 0.3], [1, Param("a", 0.5)])
-    model = lpem.Wiener(G, truth.f, w=truth.w, v=truth.v, offset=0)
+def test_the_iteration_limit_gives_a_warning_and_the_best_point(structure, method):
+    u = np.random.default_rng(1).normal(size=1000)
+    y = _wrapped(structure, _g()).simulate(u, rng=1)
+    model = _wrapped(structure, TF([Param("b0", 0.1), 0.3], [1, Param("a", 0.5)]))
     with pytest.warns(lpem.ConvergenceWarning, match="max_iter=1"):
         result = lpem.fit(model, u, y, method=method, max_iter=1)
     assert not result.converged
