@@ -67,13 +67,15 @@ def _bandwidth(components: Array, samples: int) -> int:
     n, k = components.shape
     fewest = min(max(_FEWEST, 2 * k), n)
     nu = max(min(round(0.4 * samples ** (2 / 3)), n // 4), fewest)
-    peak = np.abs(components).max(axis=0)
-    live = components[:, peak > 0] / peak[peak > 0]
+    rows = np.ascontiguousarray(components.T)  # NumPy is slow down the columns of a narrow array
+    peak = np.abs(rows).max(axis=1)
+    live = rows[peak > 0] / peak[peak > 0, None]
     if not live.size or n <= fewest:
         return n
     # Principal axes too: near-collinear columns hide the combinations that matter most.
-    spread, axes = np.linalg.eigh(live.T @ live)
-    power = np.cumsum(np.hstack([live, live @ axes[:, spread > 1e-13 * spread[-1]]]) ** 2, axis=0)
+    spread, axes = np.linalg.eigh(live @ live.T)
+    power = np.vstack([live, axes[:, spread > 1e-13 * spread[-1]].T @ live])
+    power = np.cumsum(np.square(power, out=power), axis=1, out=power).T
 
     def flat(high: int, level: float) -> bool:
         """Whether each lower band, by octaves, has the power of the rest up to `high`."""

@@ -19,6 +19,7 @@ from lpem.signals import Array
 
 #: An instrument counts if this share of its length is left beside the gradients.
 _NOVELTY = 0.1
+_RESOLVED = 1e-12  # the least eigenvalue that a Gram matrix of unit columns shows above rounding
 _PIECE = 2048
 
 
@@ -45,9 +46,8 @@ def lagged(signals: Sequence[Array], lags: Iterable[int]) -> Array:
     return out.reshape(len(lags) * channels, first).T
 
 
-def orthonormal(*parts: Array) -> Array:
-    """An orthonormal basis for the span of all the columns, strongest direction first."""
-    columns = np.concatenate([part.T for part in parts]).T
+def orthonormal(columns: Array) -> Array:
+    """An orthonormal basis for the span of the columns, strongest direction first."""
     if not columns.size:
         return columns[:, :0]
     # The factors of pieces that fit the cache have the same Gram matrix as the whole.
@@ -56,23 +56,44 @@ def orthonormal(*parts: Array) -> Array:
     return (invert(np.vstack([np.triu(R) for R in factors]))[0].T @ columns.T).T
 
 
-def uncorrelated(
-    errors: Array, instruments: Array, nuisance: Array, most: int
-) -> tuple[float, int, float]:
-    """(statistic, its degrees of freedom, p-value) for E[errors × instruments] = 0.
+class Columns(NamedTuple):
+    """Signals side by side, with the inner products that the tests of some errors need."""
 
-    `nuisance` has orthonormal columns. At most `most` combinations of the instruments are used:
-    those that are largest beside it. With none left, the p-value is NaN.
+    parts: tuple[Array, ...]  # each (N, some)
+    gram: Array
+    #: (blocks, all): Σ errors × each column, over each block of samples.
+    sums: Array
+
+    @classmethod
+    def of(cls, errors: Array, columns: Array) -> Columns:
+        """One pass over the columns."""
+        return cls((columns,), columns.T @ columns, _block_sums(errors, columns))
+
+    def beside(self, columns: Columns) -> Columns:
+        """These, and then the others."""
+        cross = np.block([[a.T @ b for b in columns.parts] for a in self.parts])
+        gram = np.block([[self.gram, cross], [cross.T, columns.gram]])
+        return Columns(self.parts + columns.parts, gram, np.hstack([self.sums, columns.sums]))
+
+
+def uncorrelated(columns: Columns, most: int) -> tuple[float, int, float]:
+    """(statistic, its degrees of freedom, p-value) for E[errors × the last part] = 0.
+
+    At most `most` combinations of those instruments are used: the ones that are largest beside the
+    earlier parts. With none left, the p-value is NaN.
     """
-    gram = instruments.T @ instruments
-    length = np.sqrt(gram.diagonal())
-    unit = np.eye(len(gram))[:, length > 0] / length[length > 0]
-    gram, shared = unit.T @ gram @ unit, nuisance.T @ instruments @ unit
+    samples, count = columns.parts[-1].shape
+    length, first = np.sqrt(columns.gram.diagonal()), len(columns.gram) - count
+    unit = np.eye(len(length))[:, length > 0] / length[length > 0]
+    nuisance, unit = np.hsplit(unit, [np.count_nonzero(length[:first])])
+    power, axes = np.linalg.eigh(nuisance.T @ columns.gram @ nuisance)
+    nuisance = nuisance @ axes[:, power > _RESOLVED] / np.sqrt(power[power > _RESOLVED])
+    gram, shared = unit.T @ columns.gram @ unit, nuisance.T @ columns.gram @ unit
     size, axes = np.linalg.eigh(gram - shared.T @ shared)
     whole = np.einsum("ij,ij->j", axes, gram @ axes)
     kept = np.flatnonzero(size > np.maximum(_NOVELTY**2 * whole, 1e-8))[::-1][:most]
-    novel = _block_sums(errors, instruments) @ unit - _block_sums(errors, nuisance) @ shared
-    return hotelling(novel @ (axes[:, kept] / np.sqrt(size[kept])), len(errors))
+    novel = (unit - nuisance @ shared) @ (axes[:, kept] / np.sqrt(size[kept]))
+    return hotelling(columns.sums @ novel, samples)
 
 
 def correlogram(errors: Array, signals: Sequence[Array], lags: Sequence[int]) -> Correlogram:

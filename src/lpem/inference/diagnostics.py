@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpem.inference.correlation import lagged, orthonormal, uncorrelated
+from lpem.inference.correlation import Columns, lagged, orthonormal, uncorrelated
 from lpem.inference.residuals import Residuals
 from lpem.inference.uncertainty import check_level
 from lpem.signals import Array, check_count
@@ -122,33 +122,33 @@ def _tests(
     gradients = orthonormal(np.vstack([g[:, channel] for g in residuals.gradients]))
     inputs, ny = residuals.inputs, residuals.errors[0].shape[1]
 
-    def copies(signals: Sequence[Array], shifts: Iterable[int]) -> Array:
+    def copies(signals: Sequence[Array], shifts: Iterable[int], of: Array = errors) -> Columns:
         instruments = lagged(signals, shifts)
-        instruments[seen[:, 0] == 0] = 0
-        return instruments
+        instruments[missing] = 0
+        return Columns.of(of, instruments)
 
-    def test(instruments: Array, nuisance: Array = gradients) -> tuple[float, int, float]:
-        return uncorrelated(errors, instruments, nuisance, lags)
-
-    yield "whiteness", test(copies(residuals.errors, range(1, 1 + max(lags // ny, 2))))
+    fitted, missing = Columns.of(errors, gradients), np.flatnonzero(seen == 0)
+    own_lags = range(1, 1 + max(lags // ny, 2))
+    yield "whiteness", uncorrelated(fitted.beside(copies(residuals.errors, own_lags)), lags)
     if nu := inputs[0].shape[1]:
         reach = max(lags // nu, 2)
         # The lags lie around each input's delay, if that is beyond the first of them.
         shifts = [max(residuals.delay(channel, i) - reach // 2, 0) for i in range(nu)]
-        past = copies([_later(u, shifts) for u in inputs], range(reach))
-        yield "input", test(past)
+        known = fitted.beside(copies([_later(u, shifts) for u in inputs], range(reach)))
+        yield "input", uncorrelated(known, lags)
         # A coloured input's future resembles its past, which must not pass for feedback.
-        recent = [copies(inputs, range(reach))] if any(shifts) else []
-        known = orthonormal(gradients, past, *recent)
-        yield "feedback", test(copies(inputs, range(-max(reach // 2, 2), 0)), known)
+        known = known.beside(copies(inputs, range(reach))) if any(shifts) else known
+        future = copies(inputs, range(-max(reach // 2, 2), 0))
+        yield "feedback", uncorrelated(known.beside(future), lags)
     # Delayed gradients are the gradients of the coefficients that a higher order would add.
     ends = np.cumsum([len(e) for e in residuals.errors])[:-1]
-    yield "gradient", test(copies(np.split(gradients, ends), (1, 2)))
+    yield "gradient", uncorrelated(fitted.beside(copies(np.split(gradients, ends), (1, 2))), lags)
     if nu:
         by_variance = np.vstack([g[:, channel] for g in residuals.variance_gradients])
-        features = copies([_variance_features(x) for x in residuals.drivers], range(3))
-        known = orthonormal(seen, by_variance)
-        yield "variance", uncorrelated(errors**2 - seen[:, 0], features, known, _VARIANCE_TERMS)
+        excess = errors**2 - seen[:, 0]
+        known = Columns.of(excess, seen).beside(Columns.of(excess, by_variance))
+        features = copies([_variance_features(x) for x in residuals.drivers], range(3), excess)
+        yield "variance", uncorrelated(known.beside(features), _VARIANCE_TERMS)
 
 
 def _later(u: Array, shifts: list[int]) -> Array:
