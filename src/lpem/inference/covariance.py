@@ -14,11 +14,12 @@ from lpem.estimators import auto, jackknife, roles
 from lpem.estimators.estimate import Estimate, Stage
 from lpem.estimators.influence import Gauge, Influence, Scores, column_scale, invert
 from lpem.estimators.longrun import BLOCKS, block_length, degrees_of_freedom, long_run
+from lpem.estimators.pieces import originals
 from lpem.inference.uncertainty import Uncertainty
 from lpem.models.chain import Chain
 from lpem.models.gauge import null_directions
 from lpem.models.point import Criterion
-from lpem.signals import Array
+from lpem.signals import Array, Data
 
 _STEP = 0.01  # in standard errors
 
@@ -31,7 +32,7 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
     """
     data, theta, parameters = estimate.data, estimate.theta, estimate.model.parameters
     samples = sum(map(len, data))
-    block = block_length(samples, blocks)
+    block, gauge = block_length(samples, blocks), gauge_of(estimate)
 
     @cache
     def scores(criterion: Criterion, weight: Any, zeroed: tuple[int, ...] = ()) -> Scores:
@@ -41,7 +42,6 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
         found.R[:, list(zeroed)] = 0.0  # the stage did not feel their errors
         return found
 
-    gauge = Gauge(*null_directions(estimate.model, data, estimate.initial))
     terms, blind = _influence(estimate, gauge, scores, sum(-(-len(e) // block) for e in data))
     root = long_run(terms, samples)
     if (bent := _unweighted_stage(estimate)) is not None:
@@ -57,6 +57,12 @@ def sandwich(estimate: Estimate, blocks: int = BLOCKS) -> Uncertainty:
     leverage = 2 / np.median(dof) if len(dof) else 0.0
     finite = root.T @ root * ((data.observed - 1) / spare * (1 + leverage))
     return Uncertainty(parameters.names, finite, blind, dof)
+
+
+def gauge_of(estimate: Estimate) -> Gauge:
+    """The pins depend on the inputs alone, which replicas only repeat."""
+    inputs = Data(estimate.data.experiments[: originals(estimate.data)])
+    return Gauge(*null_directions(estimate.model, inputs, estimate.initial))
 
 
 def _unweighted_stage(estimate: Estimate) -> Stage | None:
@@ -86,11 +92,14 @@ def _flattened(estimate: Estimate, gauge: Gauge, stage: Stage, at: Scores, root:
     longest = np.linalg.svd(moves / column_scale(moves), full_matrices=False)[0][:, :2]
     axes = np.linalg.qr(errors.T @ longest)[0]
     here = at.terms.sum(axis=0) + (0 if penalty is None else penalty @ theta @ penalty)
-    objective, excess = estimate.objective(Criterion.OE_QPEM), -axes
+    objective, excess = estimate.objective(Criterion.OE_QPEM, basis=basis), -axes
+    # An axis has no sign of its own, and on one side a bound may be in the way.
+    bounds = estimate.model.parameters
+    inward = 1 / (theta - bounds.lower + 1e-200) - 1 / (bounds.upper - theta + 1e-200)
     for j, axis in enumerate(axes.T):
-        step = _STEP * np.linalg.norm(errors @ axis)
+        step = np.copysign(_STEP * np.linalg.norm(errors @ axis), inward @ basis @ axis)
         _, z, there = objective(theta + step * basis @ axis)
-        excess[:, j] += (z @ there - here) @ basis / step
+        excess[:, j] += (z @ there - here @ basis) / step
     one_sided = (excess - axes @ (axes.T @ excess) / 2) @ axes.T
     values, vectors = np.linalg.eigh(one_sided + one_sided.T)
     wider = 1 / np.clip(1 + values, 0.5, 1.0) - 1
@@ -113,10 +122,9 @@ def _influence(
                 influence = influence.after(R, terms, basis)
             else:
                 both = scores(Criterion.OL_WQPEM, None, ())
-                basis, steps, share = auto.split(
-                    estimate, both, found, len(stage.share), gauge=gauge
-                )
-                share = np.ones_like(share) if (stage.share == 1).all() else share
+                size = len(stage.share) or None  # a design leaves the number of directions open
+                basis, steps, share = auto.split(estimate, both, found, size, gauge=gauge)
+                share = np.ones_like(share) if size and (stage.share == 1).all() else share
                 influence = influence._replace(terms=influence.terms + steps * share @ basis.T)
         except Infeasible:  # as Σ is for data without noise; what the stage fitted stays unknown
             continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,13 @@ from scipy.linalg import qr
 from lpem.estimators import auto, pem, roles
 from lpem.estimators.estimate import Estimate, Stage
 from lpem.estimators.influence import Gauge, Influence, Scores, column_scale
-from lpem.estimators.pieces import Replicas, originals
+from lpem.estimators.pieces import Replicas
 from lpem.estimators.solver import Linearisation, Solution
 from lpem.estimators.subspace import selection
-from lpem.inference.covariance import sandwich
+from lpem.inference.covariance import gauge_of, sandwich
 from lpem.inference.uncertainty import Uncertainty
 from lpem.models.base import Model
 from lpem.models.chain import Chain
-from lpem.models.gauge import null_directions
 from lpem.models.point import Criterion
 from lpem.signals import Array, Data, Experiment, Seed, as_data, check_choice, generator
 from lpem.tables import Table
@@ -94,18 +94,21 @@ class Identifiability(Mapping[str, str]):
 
 def identifiability(model: Model, inputs: Data, initial: str | None) -> Identifiability:
     """See `Model.identifiability`."""
-    if getattr(model, "has_covariance", True):
-        estimate = _simulated(model, inputs, initial, 1, 0)
-        criteria = (Criterion.OE_WQPEM, estimate.weight()), (Criterion.OL_WQPEM, None)
-        return Identifiability(*(_information(estimate, *one) for one in criteria))
-    unit = _information(_simulated(model, inputs, initial, 1, 0, False), Criterion.OE_QPEM, None)
+    noisy = getattr(model, "has_covariance", True)
+    estimate = _simulated(model, inputs, initial, 1, 0, noisy)
+    information = partial(_information, estimate, gauge_of(estimate))
+    if noisy:
+        from_mean = information(Criterion.OE_WQPEM, estimate.weight())
+        return Identifiability(from_mean, information(Criterion.OL_WQPEM, None))
+    unit = information(Criterion.OE_QPEM, None)
     return Identifiability(unit, unit)
 
 
-def _information(estimate: Estimate, criterion: Criterion, weight: Any) -> Uncertainty:
+def _information(
+    estimate: Estimate, gauge: Gauge, criterion: Criterion, weight: Any
+) -> Uncertainty:
     theta, longest = estimate.theta, max(map(len, estimate.data))
     R = Scores.of(estimate.objective(criterion, weight), theta, longest).R
-    gauge = Gauge(*null_directions(estimate.model, estimate.data, estimate.initial))
     everything = np.eye(len(theta))
     # Scores whose outer product is the information turn the sandwich into its inverse.
     terms, blind = Influence(np.zeros_like(R), gauge.pin(everything)).after(
@@ -158,13 +161,7 @@ def _stages(estimate: Estimate, method: str) -> tuple[Stage, ...]:
         return (everything,)
     if method == "auto":
         second = stage(Criterion.OE_WQPEM, everything.basis)
-        # Only the number of directions counts: `sandwich` finds their shares anew.
-        each = originals(estimate.data)
-        copies = -(-len(estimate.data) // each // 8)
-        fewer = Replicas(estimate.data.experiments[: copies * each], copies=copies)
-        part = replace(estimate, data=fewer)
-        share = np.zeros_like(auto.compared(part, part.weight()).share)
-        return (everything, second._replace(share=share)) if len(share) else (everything,)
+        return everything, second._replace(share=np.empty(0))
     if method == "ol-qpem":
         rays, held = pem.scalings(estimate)
         return stage(Criterion.OL_QPEM, selection(~held)), stage(Criterion.OL_WQPEM, rays)
