@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.linalg import block_diag, toeplitz
 
-from lpem import Moments, Param
+from lpem import Moments, Param, fit
 from lpem.models.point import Criterion
 from lpem.signals import as_data
 
@@ -88,3 +88,10 @@ def test_bad_arguments_are_named():
         Moments(line, np.eye(3))
     with pytest.raises(ValueError, match="unknown initial 'periodic'"):
         Moments(line, params=PARAMS).mean(U, initial="periodic")
+
+
+def test_a_parameter_that_reaches_the_mean_late_in_a_long_record_is_fitted():
+    u = np.repeat([0.0, 1.0], [25_000, 1000])
+    model = Moments(lambda u, p: p["a"] * u, lambda u, p: 1.0, params=[Param("a", 1.0)])
+    y = model.with_params(a=3).simulate(u, rng=0)
+    assert fit(model, u, y, method="oe-qpem").params["a"] == pytest.approx(y[25_000:].mean())

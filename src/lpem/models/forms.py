@@ -49,11 +49,6 @@ class Form(ABC):
     @abstractmethod
     def _dense(self) -> Array: ...
 
-    def _blocks(self) -> tuple[Any, Any]:
-        """The rows and columns of Σ's diagonal blocks, each (N, ny, ny) once broadcast."""
-        entries = np.arange(len(self.seen)).reshape(-1, self.ny)
-        return entries[:, :, None], entries[:, None, :]
-
     def _check(self, entry: int) -> None:
         if entry >= 0:
             raise NotPositiveDefinite(entry // self.ny)
@@ -87,9 +82,10 @@ class Dense(Form):
     def _predict(self, columns: Array, steps: int) -> tuple[Array, Array]:
         L, pivots, gains = self._factors
         e = _forward(L, columns[self.seen]) if len(L) else columns[:0]
-        predicted, var = np.empty_like(columns), self.values[self._blocks()]
         if steps == 1 and self.ny == 1 and gains is L:
             return columns - e, pivots.reshape(-1, 1, 1).copy()
+        entries = np.arange(len(self.seen)).reshape(-1, self.ny)
+        predicted, var = np.empty_like(columns), self.values[entries[:, :, None], entries[:, None]]
         known = np.concatenate([[0], np.cumsum(self.seen)[self.ny - 1 :: self.ny]])
         for t in range(len(var)):
             rows = slice(t * self.ny, (t + 1) * self.ny)
@@ -120,9 +116,13 @@ class Banded(Form):
         return L
 
     def _predict(self, columns: Array, steps: int) -> tuple[Array, Array]:
-        predicted, var = np.zeros_like(columns), _entries(self.values, *self._blocks())
-        seen = self.seen.view(np.uint8)
-        stacked.predict_moving_average(self._factors, seen, columns, self.ny, steps, predicted, var)
+        ny, width, seen = self.ny, self.values.shape[1], self.seen.view(np.uint8)
+        predicted, var = np.zeros(columns.shape), np.zeros((len(columns) // ny, ny, ny))
+        for c in range(ny):
+            lags = self.values[c::ny, : c + 1]
+            var[:, c, c + 1 - lags.shape[1] : c + 1] = lags[:, ::-1]
+        if width > 1:
+            stacked.predict_moving_average(self._factors, seen, columns, ny, steps, predicted, var)
         return predicted, var
 
     def _dense(self) -> Array:
@@ -162,12 +162,6 @@ class Autoregressive(Form):
             sigma[i, :i] = sigma[:i, i] = row[reach:0:-1] @ sigma[i - reach : i, :i]
             sigma[i, i] = self.values[i, 0]
         return sigma
-
-
-def _entries(band: Array, rows: Any, columns: Any) -> Array:
-    """Σ[rows, columns] from its band, and zero outside it."""
-    lags, width = np.abs(rows - columns), band.shape[1]
-    return np.where(lags < width, band[np.maximum(rows, columns), np.minimum(lags, width - 1)], 0.0)
 
 
 def _forward(L: Array, columns: Array) -> Array:

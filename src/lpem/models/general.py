@@ -19,6 +19,7 @@ from lpem.signals import Array, Data, Experiment
 
 T = TypeVar("T")
 _WHOLE = 24_000  # samples up to which users' functions get only whole records
+_GLANCE = 2048
 _ROUNDING = 1e-10
 
 
@@ -99,7 +100,8 @@ class GeneralModel(Model):
 
     def _absent(self, theta: Array, close: Array, data: Data, initial: str) -> Any:
         absent = np.ones(len(theta), dtype=bool)
-        for experiment in data:
+        # Most parameters show in a glance, which spares them the runs on whole records.
+        for experiment in dict.fromkeys([self.excerpt(data.experiments[0], _GLANCE), *data]):
             if not absent.any():
                 break
             directions = np.eye(len(theta))[:, absent]
@@ -164,17 +166,19 @@ class GeneralPoint(Point):
         start = self._start(experiment, start)
         y = experiment.y
         value = _errors(y, *self._moments(experiment, start), sequential)
-        if self.directions.size and value[1].max() < _ROUNDING**2 * np.nan_to_num(y * y).mean():
+        if self.directions.size and value[1].max() < _ROUNDING**2 * np.fmax(y * y, 0.0).mean():
             raise Infeasible("the noise is as small as the rounding errors of y")
         # In units of the error's deviation, e and λ weigh alike in the choice of a step.
-        scale = np.array([np.sqrt(value[1]), value[1]])
+        scale = value[[1, 1]]
+        np.sqrt(scale[0], out=scale[0])
 
         def moved(theta: Array, part: Experiment, x0: Array | None) -> Array:
             mean, form = self.both(theta, part, x0)
             if not sequential and self._only_noise_moves(theta):
                 # Or OL-QPEM would take the scale of the noise from the error of μ.
                 mean = self._moments(experiment, start)[0]
-            return _errors(part.y, mean, form, sequential) / scale[:, : len(part)]
+            errors = _errors(part.y, mean, form, sequential)
+            return np.divide(errors, scale[:, : len(part)], out=errors)
 
         lanes = self._lanes(moved, value / scale, experiment, start, by_state)
         lanes *= scale[..., None]
@@ -217,17 +221,20 @@ class GeneralPoint(Point):
     ) -> Array:
         """The derivatives of `fn`, whose `value` has the shape (..., N, ny)."""
         moving, count = np.flatnonzero(self.directions.any(axis=1)), self.directions.shape[1]
-        lanes = np.zeros((*value.shape, count + self.states * by_state))
+        directions = np.zeros((len(moving), count + self.states * by_state))
+        directions[:, :count] = self.directions[moving]
 
         def along(x: Array) -> Array:
             theta = self.theta.copy()
             theta[moving] = x
             return fn(theta, experiment, start)
 
+        slopes = np.empty((value.size, 0))
         if len(moving):
             lower, upper = self.model.parameters.lower[moving], self.model.parameters.upper[moving]
             slopes = self._checked_slopes(along, self.theta[moving], value, lower, upper)
-            lanes[..., :count] = np.tensordot(slopes, self.directions[moving], 1)
+        lanes = slopes.reshape(value.size, len(moving)).dot(directions)
+        lanes = lanes.reshape(*value.shape, directions.shape[1])
         if by_state and start is not None:
             reach, free = self.reach(experiment, start), np.full(len(start), np.inf)
             head = experiment if reach >= len(experiment) else experiment.head(reach)
@@ -285,16 +292,20 @@ def call(fn: Callable[..., T], name: str, *arguments: Any) -> T:
 
 def _errors(y: Array, mean: Array, form: Form, sequential: bool) -> Array:
     """e and λ, stacked: (2, N, ny). They are 0 and 1 where y is missing."""
-    seen, ny = ~np.isnan(y), y.shape[1]
-    residual = np.where(seen, y - mean, 0.0)
-    predicted, var = form.predict(residual[..., None])
-    e = np.where(seen, residual - predicted[..., 0], 0.0)
-    var = np.where(seen[:, :, None] & seen[:, None, :], var, np.eye(ny))
+    both, ny = np.empty((2, *y.shape)), y.shape[1]
+    e, pivots = np.subtract(y, mean, out=both[0]), both[1]
+    times, channels = np.divmod(np.flatnonzero(np.isnan(y)), ny)
+    e[times, channels] = 0.0
+    predicted, var = form.predict(e[..., None])
+    e -= predicted[..., 0]
+    if len(times):
+        e[times, channels] = var[times, channels] = var[times, :, channels] = 0.0
+        var[times, channels, channels] = 1.0
     for c in range(ny - 1 if sequential else 0):
         gain = var[:, c + 1 :, c] / var[:, c, c, None]
         e[:, c + 1 :] -= gain * e[:, c, None]
         var[:, c + 1 :, c + 1 :] -= gain[:, :, None] * var[:, None, c, c + 1 :]
-    pivots = np.einsum("tcc->tc", var)
-    if not (pivots > 0).all():
+    pivots[:] = var.diagonal(0, 1, 2)
+    if not pivots.min() > 0:
         raise NotPositiveDefinite(int(np.argmin((pivots > 0).all(axis=1))))
-    return np.array([e, pivots])
+    return both

@@ -188,8 +188,8 @@ def _cov(value: Any, name: str, mean: Array) -> Array:
         check_count(n, f"the number of rows that {name} returned", 1, MAX_ROWS)
         rows = value.copy()
     elif value.shape in ((), (ny,), (n,), (samples, ny)) and value.shape != (ny, ny):
-        diagonal = value if value.size != n else value.reshape(mean.shape)
-        rows = np.broadcast_to(diagonal, mean.shape).reshape(n, 1).copy()
+        rows = np.empty((n, 1))
+        rows.reshape(mean.shape)[:] = value if value.size != n else value.reshape(mean.shape)
     elif value.shape in ((ny, ny), (samples, ny, ny)):
         rows = np.zeros((samples, ny, ny))
         later, earlier = np.tril_indices(ny)

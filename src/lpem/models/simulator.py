@@ -15,7 +15,7 @@ from lpem.models.general import call, check_callable, user_input
 from lpem.signals import MAX_CHANNELS, Array, Experiment, as_real, generator
 
 MAX_REALISATIONS = 2**20
-_CHUNK = 2**21  # samples of all realisations in one call of fn: 16 MB for each output
+_CHUNK = 2**20  # samples of all realisations in one call of fn: 8 MB for each output
 _LEAST_CHUNK = 16
 _DIVERGED = 1e75  # beyond this, the squares of the moments would overflow
 
