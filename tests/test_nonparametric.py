@@ -77,3 +77,10 @@ def test_bad_records_are_refused():
         frequency_response(np.full(300, 0.1), u[:300], 100)
     with pytest.raises(ValueError, match="does not excite line 4"):
         frequency_response(u, u, PERIOD, lines=[3, 4])
+
+
+def test_lines_may_come_in_any_order_and_repeat():
+    u = multisine(np.random.default_rng(5), [3, 5, 9])
+    response = frequency_response(u, 2 * u, PERIOD, lines=[9, 3, 9])
+    assert response.lines.tolist() == [3, 9]
+    np.testing.assert_allclose(response.G, 2)

@@ -136,10 +136,10 @@ def _excited(U: Spectrum) -> NDArray[np.intp]:
 
 
 def _checked(lines: ArrayLike, period: int) -> NDArray[np.intp]:
-    lines = np.unique(lines)
+    lines = np.sort(lines, axis=None)
     if lines.dtype.kind not in "iu" or not len(lines) or lines[0] < 1 or lines[-1] > period // 2:
         raise ValueError(f"lines must be whole numbers from 1 to {period // 2}, not {lines}")
-    return lines.astype(np.intp)
+    return np.flatnonzero(np.bincount(lines.astype(np.intp)))
 
 
 def _left_inverse(U: Spectrum, lines: NDArray[np.intp]) -> Spectrum:
@@ -172,9 +172,11 @@ def _noise_power(spectra: list[Spectrum], G: Spectrum) -> Array:
 def _power_at_holes(U: Spectrum, Y: Spectrum, excited: NDArray[np.intp], G: Spectrum) -> Array:
     """The output's power at the excited lines, interpolated from unexcited ones between them."""
     # Only odd distortion reaches the lines of an odd multisine, and only odd holes show it.
-    stride = 2 if (excited % 2).all() else 1
-    band = np.arange(excited[0], excited[-1], stride)
-    holes = band[~np.isin(band, excited)]
+    stride = 2 if (excited & 1).all() else 1
+    unexcited = np.zeros(len(U), dtype=bool)
+    unexcited[excited[0] : excited[-1] : stride] = True
+    unexcited[excited] = False
+    holes = np.flatnonzero(unexcited)
     if not len(holes):
         return np.full(G.shape[::2], np.nan)
     # What little input there is at a hole passes linearly, and is no distortion.
