@@ -38,3 +38,11 @@ def test_a_noise_that_starts_at_zero_with_the_wrong_colour_is_found():
     start = model.with_params({"w.var": 0, "w.d1": -0.8, "v.var": 0.1})
     found = lpem.fit(start, u, y, method="ol-wqpem").params
     assert list(found.values()) == pytest.approx([0.05, 0.8, 0.1], rel=0.1)
+
+
+def test_a_variance_that_ol_qpem_feels_only_by_rounding_spoils_no_standard_error():
+    case = random_case(134)
+    # The textbook value for the pole of a first-order autoregression is √((1 − d²)/N).
+    result = fit(case)
+    wanted = np.sqrt((1 - result.params["v[0].d1"] ** 2) / sum(map(len, case.y)))
+    assert result.stderr["v[0].d1"] == pytest.approx(wanted, rel=0.25)

@@ -249,7 +249,7 @@ def results():
     ours = after_fit(
         WIENER, lambda result, u, y: result.stderr["G.a1"], method="oe-qpem", initial="zero"
     )
-    yield Row("`stderr`, Wiener, OE-QPEM", ours, sandwich_of(WIENER), 0.4)
+    yield Row("`stderr`, Wiener, OE-QPEM", ours, sandwich_of(WIENER), 0.4, easier=True)
     ours = after_fit(cases.HARD["experiments of 256"], stderr)
     yield Row("`stderr`, experiments of 256", ours, sandwich, None, easier=True)
     ours = after_fit(WH, lambda result, u, y: len(result.summary()))

@@ -113,6 +113,11 @@ class Objective:
     def scores(self, theta: Array, block: int) -> tuple[Array, Array]:
         """R (p × p), and Jᵀr (blocks × p) over each experiment's runs of `block` samples."""
         contained = self._contained()
+        if self.criterion is Criterion.OL_QPEM and isinstance(self.model, Chain):
+            # e may feel a variance only through rounding, which a preconditioner would blow up.
+            effect = self._sampled_gram(theta, contained).diagonal() * theta**2
+            idle = variances(self.model) & (theta > 0) & (0 < effect)
+            contained = selection(~(idle & (effect < 1e-24 * effect.max())))
         total = self._once(theta, contained, block)
         assert total.scores is not None
         return contained @ total.at.R @ contained.T, total.scores @ contained.T
