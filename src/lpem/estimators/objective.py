@@ -116,7 +116,7 @@ class Objective:
         if self.criterion is Criterion.OL_QPEM and isinstance(self.model, Chain):
             # e may feel a variance only through rounding, which a preconditioner would blow up.
             effect = self._sampled_gram(theta, contained).diagonal() * theta**2
-            idle = variances(self.model) & (theta > 0) & (0 < effect)
+            idle = variances(self.model) & (theta > 0) & (effect > 0)
             contained = selection(~(idle & (effect < 1e-24 * effect.max())))
         total = self._once(theta, contained, block)
         assert total.scores is not None
