@@ -22,7 +22,7 @@ ctypedef fused column:
     vec
 
 cdef enum:
-    SMALL = 7  # up to this many states, one y, one w and no window: code of fixed size
+    SMALL = 5  # up to this many states, one y, one w and no window: code of fixed size
 
 
 cdef struct Kalman "lpem_kalman":
@@ -84,6 +84,12 @@ cdef inline column row_times(
         return even
     if 0 < i <= s.decoupled:
         return times(row[i - 1], x[(i - 1) * step])
+    if number is vec and column is vec:  # the two halves of the product rule
+        even, odd = first(row[0]) * x[0], first(x[0]) * row[0]
+        for k in range(1, n):
+            even += first(row[k]) * x[k * step]
+            odd += first(x[k * step]) * row[k]
+        return even + lanes_of(odd)
     even = times(row[0], x[0])
     if n == 1:
         return even
@@ -181,13 +187,14 @@ cdef inline void congruence(
     for i in range(n + 1):
         for j in range(n):
             W[j] = row_times(s, n, i, P + j, n + 1, one, one)
-        for j in range(i + 1):
-            k = i * leading(n + 1, one) + j
-            Z[i * (n + 1) + j] = (<number*>s.Q)[k] + row_times(s, n, j, W, 1, one, one)
+        for j in range(n + 1):  # only loops of a constant length are unrolled
+            if j <= i:
+                k = i * leading(n + 1, one) + j
+                Z[i * (n + 1) + j] = (<number*>s.Q)[k] + row_times(s, n, j, W, 1, one, one)
 
 
 cdef inline bint absorb(
-    number* Z, int rows, int ld, int channel, double prior, number* gains, bint whole
+    number* Z, int n, int rows, int ld, int channel, double prior, number* gains, bint whole
 ) noexcept nogil:
     """Condition Z on one channel: Z −= k λ kᵀ. False if the pivot is not positive.
 
@@ -209,8 +216,9 @@ cdef inline bint absorb(
     for i in range(channel + 1, rows):
         Z[channel * ld + i] = Z[i * ld + channel]
         gains[i] = mul(pivot, Z[channel * ld + i])
-        for j in range(channel + 1, i + 1):
-            Z[i * ld + j] -= mul(gains[i], Z[channel * ld + j])
+        for j in range(channel + 1, i + 1 if n < 0 else rows):
+            if j <= i:
+                Z[i * ld + j] -= mul(gains[i], Z[channel * ld + j])
     return True
 
 
@@ -297,7 +305,7 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
             for i in range(ny):
                 if c.seen[t * ny + i]:
                     entry = prior[i * ny + i]
-                    if not absorb(Z, rows, ld, i, value(entry), gains + i * ld, whole):
+                    if not absorb(Z, n, rows, ld, i, value(entry), gains + i * ld, whole):
                         return t
                     if windowed:
                         absorb_window(&kf.window, s, i, Z[i * ld + i], gains + i * ld)
@@ -312,8 +320,9 @@ cdef inline int steps(Kalman* kf, int n, Chunk* c, number one, column unit) noex
                 if not moving:  # the derivatives trail the values a little
                     kf.steady_at = kf.calm + kf.calm // 2 + r + 2
             for i in range(0 if whole else r):
-                for j in range(i + 1):
-                    P[i * ld + j] = P[j * ld + i] = Z[(ny + i) * ld + ny + j]
+                for j in range(i + 1 if n < 0 else n):
+                    if j <= i:
+                        P[i * ld + j] = P[j * ld + i] = Z[(ny + i) * ld + ny + j]
             if windowed:
                 turn_window(&kf.window, s, Z)
         for i in range(ny):
@@ -353,12 +362,8 @@ cdef inline int sized_steps(Kalman* kf, Chunk* c, number one, column unit) noexc
         done = steps(kf, 3, c, one, unit)
     elif r == 4:
         done = steps(kf, 4, c, one, unit)
-    elif r == 5:
-        done = steps(kf, 5, c, one, unit)
-    elif r == 6:
-        done = steps(kf, 6, c, one, unit)
     else:
-        done = steps(kf, 7, c, one, unit)
+        done = steps(kf, 5, c, one, unit)
     flush(kf.x, kf.signals * kf.states * sizeof(column) // sizeof(double))
     if kf.system.nx == 0:
         flush(kf.system.Z, kf.system.rows * kf.system.ld * sizeof(number) // sizeof(double))

@@ -24,7 +24,9 @@ endforeach
 # The chain kernels are built once for each instruction set; dispatch.py picks one at run time.
 # Their fixed-size code paths come from inlining with constant sizes, so inlining is forced,
 # and loops of a constant length are unrolled whole.
-unroll = cc.get_supported_arguments('--param=max-completely-peeled-insns=4000')
+unroll = cc.get_supported_arguments(
+  '--param=max-completely-peeled-insns=8000', '--param=max-peel-branches=400',
+)
 isas = {'baseline': []}
 if host_machine.cpu_family() == 'x86_64'
   isas += {

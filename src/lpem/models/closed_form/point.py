@@ -180,7 +180,8 @@ class ChainPoint(Point):
         second = second and bool(links.w)
         if second not in self._curves:
             form = self.form if second else None
-            f0 = [self._curve(f, layout.f0[i], None, None) for i, f in enumerate(links.f0)]
+            bent = () if all(map(_is_identity, links.f0)) else links.f0
+            f0 = [self._curve(f, layout.f0[i], None, None) for i, f in enumerate(bent)]
             f0 = f0 and [f0[tap.channel] for tap in layout.taps]
             f = [
                 self._curve(f, layout.f[i], i if links.w else None, form)
@@ -407,6 +408,11 @@ class ChainPoint(Point):
 @cache
 def _zeros(samples: int, nu: int, ny: int) -> Experiment:
     return Experiment(np.zeros((samples, nu)), np.zeros((samples, ny)))
+
+
+def _is_identity(f: Nonlinearity) -> bool:
+    """A linear model has this in front of its filter."""
+    return isinstance(f, Polynomial) and f.terms == (0, 1)
 
 
 def _first(starts: Array | None) -> Array | None:
