@@ -281,7 +281,7 @@ def test_a_forecast_after_a_periodic_record_keeps_that_records_steady_state():
 @pytest.mark.parametrize("delay", [0, 20])
 def test_each_experiment_has_the_mean_that_it_has_alone(initial, delay):
     w = Noise(0.1, TF([1], [1, -0.6]), initial="zero")
-    G1, G2 = TF([0.5, 0.2], [1, -0.7], delay=delay), TF([1, 0.3], [1, 0.4])
+    G1, G2 = TF([0] * delay + [0.5, 0.2], [1, -0.7]), TF([1, 0.3], [1, 0.4])
     model = WienerHammerstein(G1, Sigmoid(2, 2, 0.1), G2, w=w, v=Noise(0.01), offset=0.5)
     rng = np.random.default_rng(0)
     inputs = [1 + rng.standard_normal(n) for n in (300, 1, 17, 2000, 256)]

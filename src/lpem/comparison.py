@@ -88,11 +88,8 @@ def scored(data: Data, outputs: list[Array], kind: str, skip: int) -> Comparison
         rmse[i], spread[i] = np.sqrt(np.array([error @ error, y @ y]) / len(y))
     with np.errstate(divide="ignore", invalid="ignore"):  # a constant y has no fit in percent
         percent = 100 * (1 - rmse / spread)
-    if data.ny == 1:
-        rmse, percent = float(rmse[0]), float(percent[0])
-    return Comparison(
-        rmse, percent, kind, skip, data.unpack([e.y for e in data]), data.unpack(outputs)
-    )
+    scores: tuple[Any, Any] = (rmse.item(), percent.item()) if data.ny == 1 else (rmse, percent)
+    return Comparison(*scores, kind, skip, data.unpack([e.y for e in data]), data.unpack(outputs))
 
 
 def _quiet(model: Model) -> Model:

@@ -80,7 +80,7 @@ def cost(order: int, channels: int, others: int, exact: int, band: int, degree: 
     if moving + waiting > _MAX_STATES:
         return math.inf
     blocks = sum(math.comb(order + k - 1, k) ** 2 for k in range(1, exact + 1))
-    nonzeros = channels * (blocks + lifted_states(order, exact)) + 3 * others
+    nonzeros = channels * (blocks + lifted_states(order, exact) + 3 * (band > 0)) + 3 * others
     entries = channels * (band + 1) * (degree - exact)
     products = (1.5 * moving + waiting) * (nonzeros + moving) + waiting**2 / 2
     return products + 3 * entries + 8 * channels * degree
