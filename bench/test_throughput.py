@@ -12,7 +12,7 @@ from square_law import dense_fit, square_law
 
 import lpem
 from lpem import TF, Noise, Sigmoid
-from lpem.estimators.objective import Objective
+from lpem.estimators.criterion.objective import Objective
 from lpem.models.point import Criterion
 from lpem.parallel import Workers
 from lpem.signals import as_data

@@ -10,8 +10,8 @@ from square_law import dense_errors, dense_fit, dense_moments, square_law
 
 import lpem
 from lpem import TF, Noise, Param, Polynomial, Saturation
-from lpem.estimators.compression import Preconditioner, factor
-from lpem.estimators.objective import Objective
+from lpem.estimators.criterion.compression import Preconditioner, factor
+from lpem.estimators.criterion.objective import Objective
 from lpem.models.point import Criterion
 from lpem.signals import as_data
 

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import least_squares
 
-from lpem.estimators.solver import SOLVERS, Linearisation, solve
+from lpem.estimators.solving.solver import SOLVERS, Linearisation, solve
 from lpem.models.point import Infeasible
 
 T = np.linspace(0, 4, 50)

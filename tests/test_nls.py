@@ -13,7 +13,7 @@ from scipy.optimize import curve_fit
 from scipy.signal import lfilter
 
 from lpem import check_jacobian, datasets, nls
-from lpem.estimators.solver import SOLVERS
+from lpem.estimators.solving.solver import SOLVERS
 from lpem.result import ConvergenceWarning, Result
 
 X = np.linspace(0, 4, 60)

@@ -6,7 +6,7 @@ from scipy.signal import lfilter
 
 import lpem
 from lpem import TF, Hammerstein, Noise, Param, Polynomial, Sigmoid, Wiener, WienerHammerstein
-from lpem.estimators.objective import Objective
+from lpem.estimators.criterion.objective import Objective
 from lpem.models.point import Criterion, Point, Weight
 from lpem.signals import as_data
 

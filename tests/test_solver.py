@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import lsq_linear
 
-from lpem.estimators.solver import SOLVERS, Linearisation, solve
+from lpem.estimators.solving.solver import SOLVERS, Linearisation, solve
 from lpem.models.point import Infeasible
 
 

@@ -12,7 +12,7 @@ from lpem.blocks.nonlinear import Spline
 from lpem.blocks.param import Param, as_number
 from lpem.blocks.tf import TF
 from lpem.estimators import roles
-from lpem.estimators.weights import MatrixWeight, ModelWeight, square_root
+from lpem.estimators.criterion.weights import MatrixWeight, ModelWeight, square_root
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.signals import Array, Data, as_real

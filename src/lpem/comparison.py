@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lpem import plotting
+from lpem.estimators.criterion.objective import Objective
 from lpem.estimators.curve import Curve, shaped
-from lpem.estimators.objective import Objective
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.models.point import Criterion

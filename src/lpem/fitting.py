@@ -14,9 +14,9 @@ from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
 from lpem.estimators import arx, auto, collapse, one_step, pem, roles, saem
+from lpem.estimators.criterion.weights import ModelWeight
 from lpem.estimators.estimate import Estimate, Options
-from lpem.estimators.solver import MAX_ITER, SOLVERS
-from lpem.estimators.weights import ModelWeight
+from lpem.estimators.solving.solver import MAX_ITER, SOLVERS
 from lpem.models import centring, gauge
 from lpem.models.base import Model
 from lpem.models.likelihood.value import check_particles

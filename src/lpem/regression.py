@@ -12,7 +12,7 @@ from lpem import checks
 from lpem.blocks.param import as_number
 from lpem.errors import Infeasible
 from lpem.estimators.curve import Curve, Regression, UserFunction, check_jacobian
-from lpem.estimators.solver import Solution
+from lpem.estimators.solving.solver import Solution
 from lpem.estimators.stationary import solve_to_minimum
 from lpem.inference import least_squares
 from lpem.result import ConvergenceWarning, Result

@@ -16,9 +16,9 @@ from lpem._core.longarx import lagged_gram
 from lpem._core.poles import settling_time
 from lpem.blocks.param import Coefficient, Param
 from lpem.estimators import roles
+from lpem.estimators.criterion.subspace import selection
 from lpem.estimators.estimate import Estimate, Stage
-from lpem.estimators.solver import MAX_ITER, Linearisation, Solution
-from lpem.estimators.subspace import selection
+from lpem.estimators.solving.solver import MAX_ITER, Linearisation, Solution
 from lpem.models.linear import LinearModel
 from lpem.models.point import Criterion
 from lpem.signals import Array, Data

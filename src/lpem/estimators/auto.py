@@ -20,11 +20,11 @@ import numpy as np
 from lpem.blocks.nonlinear import Polynomial
 from lpem.errors import Infeasible
 from lpem.estimators import misfit, pem, roles
+from lpem.estimators.criterion.subspace import selection
+from lpem.estimators.criterion.weights import ModelWeight
 from lpem.estimators.estimate import ROUGH, Estimate
 from lpem.estimators.influence import Gauge, Scores, column_scale, invert
 from lpem.estimators.longrun import block_length, hotelling, long_run
-from lpem.estimators.subspace import selection
-from lpem.estimators.weights import ModelWeight
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.models.closed_form.form import FEW_STATES, lifted_states

@@ -16,8 +16,8 @@ from lpem.blocks.param import Param, Parameters, as_number
 from lpem.blocks.tf import TF
 from lpem.differences import jacobian
 from lpem.errors import Infeasible
-from lpem.estimators.solver import Linearisation
-from lpem.estimators.weights import square_root, without_missing
+from lpem.estimators.criterion.weights import square_root, without_missing
+from lpem.estimators.solving.solver import Linearisation
 from lpem.signals import Array, as_real, as_signal, check_choice
 
 MAX_ENTRIES = 10**9  # of the Jacobian: 8 GB

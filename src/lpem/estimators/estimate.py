@@ -11,13 +11,13 @@ import numpy as np
 
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
-from lpem.estimators.edges import along_the_edge
+from lpem.estimators.criterion.edges import along_the_edge
+from lpem.estimators.criterion.objective import Objective
+from lpem.estimators.criterion.subspace import selection
+from lpem.estimators.criterion.weights import MatrixWeight, ModelWeight
 from lpem.estimators.excerpts import excerpt
-from lpem.estimators.objective import Objective
 from lpem.estimators.roles import has_process_noise, noise_only, with_theta
-from lpem.estimators.solver import MAX_ITER, TOLERANCE, Solution
-from lpem.estimators.subspace import selection
-from lpem.estimators.weights import MatrixWeight, ModelWeight
+from lpem.estimators.solving.solver import MAX_ITER, TOLERANCE, Solution
 from lpem.models import gauge
 from lpem.models.base import Model
 from lpem.models.chain import Chain

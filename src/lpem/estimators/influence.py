@@ -14,7 +14,7 @@ import numpy as np
 from lpem.signals import Array
 
 if TYPE_CHECKING:
-    from lpem.estimators.objective import Objective
+    from lpem.estimators.criterion.objective import Objective
 
 #: A singular value below this, with the columns of R scaled to unit length, counts as zero.
 #: Derivatives by differences or from tables are no more accurate than that.

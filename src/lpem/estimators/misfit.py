@@ -15,8 +15,8 @@ import numpy as np
 
 from lpem.errors import Infeasible
 from lpem.estimators import pem
+from lpem.estimators.criterion.subspace import selection
 from lpem.estimators.estimate import Estimate
-from lpem.estimators.subspace import selection
 from lpem.models.general import GeneralModel
 from lpem.models.point import Criterion
 from lpem.signals import Array, generator

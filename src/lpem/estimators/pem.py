@@ -14,10 +14,10 @@ from scipy.linalg import qr
 
 from lpem.errors import Infeasible
 from lpem.estimators import roles, starts
+from lpem.estimators.criterion.subspace import selection
+from lpem.estimators.criterion.weights import MatrixWeight, ModelWeight
 from lpem.estimators.estimate import ROUGH, Estimate, Stage
-from lpem.estimators.solver import Solution
-from lpem.estimators.subspace import selection
-from lpem.estimators.weights import MatrixWeight, ModelWeight
+from lpem.estimators.solving.solver import Solution
 from lpem.models.chain import Chain
 from lpem.models.general import GeneralModel
 from lpem.models.point import Criterion

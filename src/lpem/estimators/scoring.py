@@ -11,7 +11,7 @@ from scipy.linalg import null_space
 from lpem.estimators.estimate import Estimate, Stage
 from lpem.estimators.influence import column_scale, invert
 from lpem.estimators.roles import with_theta
-from lpem.estimators.solver import Linearisation, Solution
+from lpem.estimators.solving.solver import Linearisation, Solution
 from lpem.models import gauge
 from lpem.models.chain import Chain
 from lpem.models.likelihood.chain import is_gaussian

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lpem.estimators.influence import column_scale, invert
-from lpem.estimators.solver import Linearisation, Solution, solve
+from lpem.estimators.solving.solver import Linearisation, Solution, solve
 from lpem.signals import Array, generator
 
 _ESCAPES = 10

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from lpem.errors import Infeasible
-from lpem.estimators import auto, jackknife, roles
+from lpem.estimators import auto, roles
+from lpem.estimators.criterion import jackknife
+from lpem.estimators.criterion.pieces import originals
 from lpem.estimators.estimate import Estimate, Stage
 from lpem.estimators.influence import Gauge, Influence, Scores, column_scale, invert
 from lpem.estimators.longrun import BLOCKS, block_length, degrees_of_freedom, long_run
-from lpem.estimators.pieces import originals
 from lpem.inference.uncertainty import Uncertainty
 from lpem.models.chain import Chain
 from lpem.models.gauge import null_directions

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lpem.errors import Infeasible
-from lpem.estimators import jackknife, roles
+from lpem.estimators import roles
+from lpem.estimators.criterion import jackknife
 from lpem.estimators.estimate import Estimate
 from lpem.models.chain import Chain
 from lpem.models.gauge import free_directions

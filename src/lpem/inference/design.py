@@ -11,11 +11,11 @@ import numpy as np
 from scipy.linalg import qr
 
 from lpem.estimators import auto, pem, roles
+from lpem.estimators.criterion.pieces import Replicas
+from lpem.estimators.criterion.subspace import selection
 from lpem.estimators.estimate import Estimate, Stage
 from lpem.estimators.influence import Gauge, Influence, Scores, column_scale
-from lpem.estimators.pieces import Replicas
-from lpem.estimators.solver import Linearisation, Solution
-from lpem.estimators.subspace import selection
+from lpem.estimators.solving.solver import Linearisation, Solution
 from lpem.inference.covariance import gauge_of, sandwich
 from lpem.inference.uncertainty import Uncertainty
 from lpem.models.base import Model

@@ -10,7 +10,7 @@ import numpy as np
 
 from lpem.blocks.nonlinear import DeadZone, Nonlinearity, Polynomial, Saturation, Sigmoid, Spline
 from lpem.blocks.param import Parameters
-from lpem.estimators.solver import Linearisation, solve
+from lpem.estimators.solving.solver import Linearisation, solve
 from lpem.estimators.starts.approximation import solve_normal
 from lpem.models.point import Infeasible
 from lpem.signals import Array

@@ -17,8 +17,8 @@ import numpy as np
 from lpem._core.poles import settling_time
 from lpem.blocks.param import Param
 from lpem.errors import Infeasible
+from lpem.estimators.criterion.objective import Objective
 from lpem.estimators.excerpts import excerpt
-from lpem.estimators.objective import Objective
 from lpem.estimators.starts import approximation as approx
 from lpem.estimators.starts.reduction import LongArx, Reduced, arx_equations
 from lpem.models.gauge import normalise

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from lpem.blocks.block import Block
 from lpem.blocks.nonlinear import Sigmoid
 from lpem.blocks.param import Param
+from lpem.estimators.criterion.objective import Objective
+from lpem.estimators.criterion.subspace import selection
 from lpem.estimators.excerpts import excerpt
-from lpem.estimators.objective import Objective
 from lpem.estimators.roles import masked_variances, with_theta
 from lpem.estimators.starts.approximation import stabilised
 from lpem.estimators.starts.shapes import Filter, is_unknown
 from lpem.estimators.starts.spectrum import Spectrum, noise_variances
 from lpem.estimators.starts.transfer import assigned
-from lpem.estimators.subspace import selection
 from lpem.models.chain import Chain
 from lpem.models.gauge import inner_signal
 from lpem.models.point import Criterion, Infeasible

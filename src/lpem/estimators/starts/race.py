@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from lpem._core.poles import settling_time
-from lpem.estimators.objective import Objective
+from lpem.estimators.criterion.objective import Objective
 from lpem.models.chain import Chain
 from lpem.models.point import Criterion, Infeasible
 from lpem.signals import Array, Data

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpem.estimators import methods
-from lpem.estimators.convergence import MAX_ITER, TOLERANCE, Linearisation, Search, Stop
-from lpem.estimators.marquardt import levenberg_marquardt
+from lpem.estimators.solving import methods
+from lpem.estimators.solving.convergence import MAX_ITER, TOLERANCE, Linearisation, Search, Stop
+from lpem.estimators.solving.marquardt import levenberg_marquardt
 from lpem.signals import Array, check_choice
 
 __all__ = ["MAX_ITER", "SOLVERS", "TOLERANCE", "Linearisation", "Solution", "Stop", "solve"]

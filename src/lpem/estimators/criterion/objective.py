@@ -12,16 +12,16 @@ import numpy as np
 
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible, NotPositiveDefinite
-from lpem.estimators import jackknife
-from lpem.estimators.compression import Preconditioner, factor
-from lpem.estimators.descent import Descent
-from lpem.estimators.edges import other_colours
+from lpem.estimators.criterion import jackknife
+from lpem.estimators.criterion.compression import Preconditioner, factor
+from lpem.estimators.criterion.descent import Descent
+from lpem.estimators.criterion.edges import other_colours
+from lpem.estimators.criterion.states import States
+from lpem.estimators.criterion.subspace import Subspace, across, selection
+from lpem.estimators.criterion.terms import Terms, Total, finite
+from lpem.estimators.criterion.weights import Errors, MatrixWeight, ModelWeight
 from lpem.estimators.roles import noise_only, variances, with_theta
-from lpem.estimators.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, Stop, solve
-from lpem.estimators.states import States
-from lpem.estimators.subspace import Subspace, across, selection
-from lpem.estimators.terms import Terms, Total, finite
-from lpem.estimators.weights import Errors, MatrixWeight, ModelWeight
+from lpem.estimators.solving.solver import MAX_ITER, TOLERANCE, Linearisation, Solution, Stop, solve
 from lpem.models import gauge
 from lpem.models.base import Model
 from lpem.models.chain import Chain

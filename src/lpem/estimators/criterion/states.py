@@ -18,7 +18,7 @@ import numpy as np
 
 from lpem._core.schur import complement
 from lpem.errors import Infeasible
-from lpem.estimators.weights import Errors, Index
+from lpem.estimators.criterion.weights import Errors, Index
 from lpem.models.point import Criterion, Point
 from lpem.signals import Array, Data, Experiment
 

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lpem.errors import Infeasible
-from lpem.estimators.compression import Factor, Preconditioner, factor
-from lpem.estimators.pieces import Replicas
-from lpem.estimators.solver import Linearisation
-from lpem.estimators.states import (
+from lpem.estimators.criterion.compression import Factor, Preconditioner, factor
+from lpem.estimators.criterion.pieces import Replicas
+from lpem.estimators.criterion.states import (
     WIDTH,
     Shares,
     States,
@@ -23,7 +22,8 @@ from lpem.estimators.states import (
     heads,
     settle,
 )
-from lpem.estimators.weights import Errors, Index
+from lpem.estimators.criterion.weights import Errors, Index
+from lpem.estimators.solving.solver import Linearisation
 from lpem.models.base import Model
 from lpem.models.point import Criterion, Point, Stack
 from lpem.parallel import Group, Workers

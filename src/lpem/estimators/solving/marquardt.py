@@ -9,8 +9,8 @@ import numpy as np
 import scipy  # its optimize loads on first use
 
 from lpem._core.search import margin
-from lpem.estimators import methods
-from lpem.estimators.convergence import RIDGE, Linearisation, Restart, Search
+from lpem.estimators.solving import methods
+from lpem.estimators.solving.convergence import RIDGE, Linearisation, Restart, Search
 from lpem.signals import Array
 
 _GOOD = 0.3  # a step that gains this share of its promise needs no correction

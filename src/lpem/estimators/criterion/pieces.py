@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lpem.estimators.weights import Index
+from lpem.estimators.criterion.weights import Index
 from lpem.signals import Array, Data, Experiment
 
 _HEAD = 24  # the fewest samples in a head, if that is at most half of the experiment

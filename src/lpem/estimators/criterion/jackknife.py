@@ -20,11 +20,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lpem.estimators.compression import Factor, factor
-from lpem.estimators.pieces import Pieces, originals
-from lpem.estimators.states import WIDTH, Shares, States, anchored, heads, measured, settle
-from lpem.estimators.terms import Terms, finite
-from lpem.estimators.weights import Errors, MatrixWeight, ModelWeight
+from lpem.estimators.criterion.compression import Factor, factor
+from lpem.estimators.criterion.pieces import Pieces, originals
+from lpem.estimators.criterion.states import (
+    WIDTH,
+    Shares,
+    States,
+    anchored,
+    heads,
+    measured,
+    settle,
+)
+from lpem.estimators.criterion.terms import Terms, finite
+from lpem.estimators.criterion.weights import Errors, MatrixWeight, ModelWeight
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.models.closed_form.point import ChainPoint

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from lpem.differences import jacobian
 from lpem.errors import Infeasible
-from lpem.estimators.convergence import Linearisation, Restart, Search
+from lpem.estimators.solving.convergence import Linearisation, Restart, Search
 from lpem.signals import Array
 
 Indices: TypeAlias = NDArray[np.intp]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from lpem.estimators.compression import Preconditioner
-from lpem.estimators.solver import Linearisation
-from lpem.estimators.states import States
-from lpem.estimators.subspace import Subspace
-from lpem.estimators.terms import Terms, Total
+from lpem.estimators.criterion.compression import Preconditioner
+from lpem.estimators.criterion.states import States
+from lpem.estimators.criterion.subspace import Subspace
+from lpem.estimators.criterion.terms import Terms, Total
+from lpem.estimators.solving.solver import Linearisation
 from lpem.models.base import Model
 from lpem.signals import Array
 

@@ -1,0 +1,1 @@
+"""A criterion as a function of θ alone: summed over experiments, without start states."""
