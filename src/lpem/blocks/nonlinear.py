@@ -299,6 +299,9 @@ class Spline(Nonlinearity):
         return c + amount
 
 
+_NINE, _EIGHTH = np.linspace(0, 1, 9), polynomial.polypow([1, -1], 8)
+
+
 class Function(Nonlinearity):
     """Any vectorised `fn(x, **values)`. Each keyword is a number, a `Param`, or None to estimate.
 
@@ -340,15 +343,14 @@ class Function(Nonlinearity):
     def breaks(self, c: Array, low: float, high: float) -> Array:
         # Halve every interval on which f is no polynomial of degree 7, which closes in on kinks
         # and jumps. The test is the eighth difference over nine equal steps.
-        eighth = polynomial.polypow([1, -1], 8)
         edges = np.linspace(low, high, 17)
         found, left, width = [edges], edges[:-1], edges[1] - edges[0]
         size = None
         for _ in range(32):
-            y = self.evaluate(left[:, None] + width * np.linspace(0, 1, 9), c)
+            y = self.evaluate(left[:, None] + width * _NINE, c)
             size = size or np.ptp(y[np.isfinite(y)]) + 1e-300 if np.isfinite(y).any() else 1.0
             with np.errstate(invalid="ignore"):
-                smooth = np.abs(y @ eighth) <= 1e-9 * size + 1e-12 * np.abs(y).max(axis=1)
+                smooth = np.abs(y @ _EIGHTH) <= 1e-9 * size + 1e-12 * np.abs(y).max(axis=1)
             left = left[~smooth & np.isfinite(y).any(axis=1)]
             if not 0 < len(left) <= 512:
                 break
