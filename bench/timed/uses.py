@@ -311,9 +311,14 @@ def files():
         path.write_text(json.dumps({"params": result.params, "cov": result.cov.tolist()}))
         return list(json.loads(path.read_text())["params"].values())
 
+    def with_errors(n):
+        result = fitted(WH, n)
+        result.conf_int()  # the first save would work out the errors, which have their own row
+        return (result,)
+
     path = Path(FOLDER.name) / "result.json"
     name = "`json`, numbers alone"
-    yield pair("`save` and `load`", lambda n: (fitted(WH, n),), saved, name, dumped, 1e-12, True)
+    yield pair("`save` and `load`", with_errors, saved, name, dumped, 1e-12, True)
     for suffix, name, reader in (
         ("csv", "pandas", pd.read_csv),
         ("csv", "pandas, Arrow", partial(pd.read_csv, engine="pyarrow")),
