@@ -19,7 +19,7 @@ PARTICLES = 20
 def test_pass_lpem(benchmark):
     """With ancestor sampling, and with its random draws."""
     rng = np.random.default_rng(0)
-    system = TRUTH.hidden("zero")._system(TRUTH.theta()[:, None], as_data(U, Y).experiments[0])
+    system = TRUTH.hidden("zero").systems.at(TRUTH.theta()[:, None], as_data(U, Y).experiments[0])
     table = np.linspace(-20, 20, 8192) ** 2
     fixed = system.hidden, system.output, system.m.ravel(), system.r.ravel(), table, -20, 20
 
