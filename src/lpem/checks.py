@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lpem.blocks.nonlinear import Spline
-from lpem.blocks.param import Param, as_number
+from lpem.blocks.param import as_number, has_param
 from lpem.blocks.tf import TF
 from lpem.estimators import roles
 from lpem.estimators.criterion.weights import MatrixWeight, ModelWeight, square_root
@@ -68,7 +68,7 @@ def check_informative(model: Model, data: Data, initial: str) -> None:
     if not isinstance(model, Chain) or not data.nu:
         return
     links = model.links
-    dynamics = any(_is_free(G) for row in links.G1 + links.G2 for G in row)
+    dynamics = any(has_param(G.terms) for row in links.G1 + links.G2 for G in row)
     for channel in range(data.nu if dynamics else 0):
         # From rest, a constant input is a step; and w can excite a filter in its place.
         if not _varies(data, "u", channel):
@@ -90,14 +90,10 @@ def check_informative(model: Model, data: Data, initial: str) -> None:
                 )
 
 
-def _is_free(G: TF) -> bool:
-    return any(isinstance(term, Param) for term in G.terms)
-
-
 def _check_delay(model: Chain, longest: int, initial: str) -> None:
     before, delays = 0, [model.dead_time(initial)]
     for filters in filter(None, (model.links.G1, model.links.G2)):
-        delays += [before + G.delay for row in filters for G in row if _is_free(G)]
+        delays += [before + G.delay for row in filters for G in row if has_param(G.terms)]
         before += min((G.delay for row in filters for G in row), default=0)
     if max(delays) >= longest:
         raise ValueError(

@@ -73,8 +73,8 @@ class Data:
         return sum(e.y.size - int(np.count_nonzero(np.isnan(e.y))) for e in self)
 
     def without_first(self, samples: int) -> Data:
-        """With the first `samples` outputs of each experiment missing."""
-        if not samples:
+        """With the first `samples` outputs of each experiment missing; itself if they are."""
+        if not samples or all(np.isnan(e.y[:samples]).all() for e in self):
             return self
         fewer = Data(tuple(e.without_first(samples) for e in self), self.listed)
         return Data(fewer.experiments, self.listed, self.withheld + self.observed - fewer.observed)

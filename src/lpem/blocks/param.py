@@ -135,6 +135,11 @@ def valued(coefficient: Coefficient, values: Mapping[str, float | None]) -> Coef
     return coefficient
 
 
+def has_param(terms: Iterable[Coefficient]) -> bool:
+    """Whether any of `terms` is estimated."""
+    return any(isinstance(c, Param) for c in terms)
+
+
 def _unchecked(param: Param, field: str, value: Any) -> Param:
     """`replace` for a change that is known to be valid. A fit makes many of these."""
     other = object.__new__(Param)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpem.blocks.param import Param
+from lpem.blocks.param import has_param
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.models.moves import Move, moved, moved_values
@@ -32,7 +32,7 @@ def centred(model: Model, data: Data, initial: str) -> Centred:
     bends the valley that a search must follow.
     """
     same = Centred(model, data, lambda fitted: fitted)
-    if not isinstance(model, Chain) or not any(isinstance(c, Param) for c in model.links.offset):
+    if not isinstance(model, Chain) or not has_param(model.links.offset):
         return same
     u_mean = levels([e.u for e in data]) if initial != "zero" else np.zeros(data.nu)
     y_mean = levels([e.y for e in data])

@@ -17,7 +17,7 @@ import numpy as np
 
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Polynomial, Sigmoid
-from lpem.blocks.param import Coefficient, Param
+from lpem.blocks.param import Coefficient, Param, has_param
 from lpem.blocks.tf import TF
 from lpem.errors import Infeasible
 from lpem.models.base import Model
@@ -116,7 +116,7 @@ def inner_signal(
     cannot.
     """
     known = [start for start in starts if len(start)]
-    fixed = [G for row in model.links.G1 for G in row if G.na and not _has_param(G.den_terms)]
+    fixed = [G for row in model.links.G1 for G in row if G.na and not has_param(G.den_terms)]
     if initial == "estimate" and not known and all(np.abs(G.poles).max() < 1 - 1e-9 for G in fixed):
         initial = "periodic"
     front = model.front()
@@ -168,7 +168,7 @@ def _possible_freedoms(model: Chain, data: Data, initial: str) -> Iterator[list[
     links = model.links
     if links.f:
         for i, row in enumerate(links.G1):
-            if _has_gain(row) or (len(links.f0) == 1 and _has_param(links.f0[0].terms)):
+            if _has_gain(row) or (len(links.f0) == 1 and has_param(links.f0[0].terms)):
                 pin = f"the input of {_name(model, 'f', i)} has unit standard deviation"
                 excess = partial(_log_spread, data, initial, i)
                 terms = [c for block in (*links.f0, *row) for c in block.terms]
@@ -254,13 +254,9 @@ def _columns(model: Chain) -> Iterator[tuple[str, str, int, list[TF]]]:
                 yield signal, link, j, [row[j] for row in rows]
 
 
-def _has_param(terms: Sequence[Coefficient]) -> bool:
-    return any(isinstance(c, Param) for c in terms)
-
-
 def _has_gain(filters: Sequence[TF]) -> bool:
     terms = [c for G in filters for c in G.num_terms]
-    return _has_param(terms) and all(isinstance(c, Param) or c == 0 for c in terms)
+    return has_param(terms) and all(isinstance(c, Param) or c == 0 for c in terms)
 
 
 def _name(model: Chain, link: str, i: int) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from lpem._core.poles import settling_time
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Nonlinearity, Spline
-from lpem.blocks.param import Coefficient, Param
+from lpem.blocks.param import Coefficient, Param, has_param
 from lpem.blocks.tf import TF
 from lpem.models.chain import Chain
 from lpem.signals import Array
@@ -94,7 +94,7 @@ def reflected(model: Chain) -> Chain:
             continue
         H = noise.filters[0]
         num = H.values[: H.nb]
-        if not any(isinstance(c, Param) for c in H.num_terms) or np.isnan(num).any() or not num[0]:
+        if not has_param(H.num_terms) or np.isnan(num).any() or not num[0]:
             continue
         if settling_time(num) >= 0:
             continue

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lpem.blocks.param import Param
+from lpem.blocks.param import Param, has_param
 from lpem.models.base import Model
 from lpem.models.chain import Chain
 from lpem.signals import Array
@@ -23,7 +23,7 @@ def along_the_edge(model: Model, basis: Array, samples: int) -> Array | None:
         return None
     columns = basis.shape[1]
     for G in (G for row in (*model.links.G1, *model.links.G2) for G in row):
-        free = any(isinstance(c, Param) for c in G.den_terms)
+        free = has_param(G.den_terms)
         if free and (np.abs(G.poles - 1) < 0.01 / samples).any():
             normal = model.parameters.affine(G.den_terms)[1].sum(axis=0) @ basis
             if normal.any():

@@ -8,7 +8,7 @@ import numpy as np
 
 from lpem._core.poles import settling_time
 from lpem.blocks.nonlinear import Spline
-from lpem.blocks.param import Param
+from lpem.blocks.param import Param, has_param
 from lpem.blocks.tf import TF
 from lpem.estimators.excerpts import excerpt
 from lpem.estimators.starts.noise import with_plain_process_noise
@@ -149,6 +149,6 @@ def _without_unstable_guesses(model: Chain) -> Chain:
 
 
 def _is_unstable_guess(G: TF) -> bool:
-    if not any(isinstance(c, Param) for c in G.den_terms) or any(map(is_unknown, G.den_terms)):
+    if not has_param(G.den_terms) or any(map(is_unknown, G.den_terms)):
         return False
     return settling_time(G.den) < 0 and not is_stable(G.den)

@@ -9,7 +9,6 @@ from functools import partial
 from itertools import zip_longest
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lpem.blocks.block import Block
 from lpem.blocks.nonlinear import Sigmoid
@@ -17,7 +16,7 @@ from lpem.blocks.param import Param
 from lpem.estimators.criterion.objective import Objective
 from lpem.estimators.criterion.subspace import selection
 from lpem.estimators.excerpts import excerpt
-from lpem.estimators.roles import masked_variances, with_theta
+from lpem.estimators.roles import Mask, masked_variances, used_by, with_theta
 from lpem.estimators.starts.approximation import stabilised
 from lpem.estimators.starts.shapes import Filter, is_unknown
 from lpem.estimators.starts.spectrum import Spectrum, noise_variances
@@ -117,7 +116,7 @@ def _filled(model: Chain, spectrum: Spectrum) -> Chain:
 
 def _made_up_for(model: Chain, trial: Callable[..., Objective]) -> Chain:
     """With f and the offset refitted to the mean, which a new w has changed."""
-    curves = _mask(model, model.links.f, model.links.offset)
+    curves = _mask(model, model.links.f) | used_by(model, model.links.offset)
     if curves.any():
         with suppress(Infeasible):
             mean = trial(model, criterion=Criterion.OE_QPEM, basis=selection(curves))
@@ -133,11 +132,8 @@ def _deviance(trial: Callable[..., Objective], model: Chain) -> float:
         return math.inf
 
 
-def _mask(model: Chain, blocks: Iterable[Block], terms: Iterable[object] = ()) -> NDArray[np.bool_]:
-    """Which parameters occur in these blocks or terms."""
-    every = (*terms, *(c for block in blocks for c in block.terms))
-    names = {c.name for c in every if isinstance(c, Param)}
-    return np.array([name in names for name in model.parameters.names], dtype=bool)
+def _mask(model: Chain, blocks: Iterable[Block]) -> Mask:
+    return used_by(model, (c for block in blocks for c in block.terms))
 
 
 def _sized(model: Chain, link: str, variances: Array) -> Chain:

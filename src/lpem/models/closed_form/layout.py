@@ -11,7 +11,7 @@ from lpem._core.poles import settling_time
 from lpem.blocks.block import Block
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Nonlinearity
-from lpem.blocks.param import Coefficient, Param, Parameters
+from lpem.blocks.param import Coefficient, Parameters, has_param
 from lpem.blocks.tf import TF
 from lpem.signals import Array
 
@@ -105,7 +105,7 @@ class Layout:
         self.sizes = (nu, nx, ny, sum(f.order for f in self.G1 + self.G2))
         #: For each filter of G1 and G2, whether a search must keep it stable.
         matrices = links.G1 + links.G2
-        self.guarded = [any(isinstance(c, Param) for c in g.den_terms) for r in matrices for g in r]
+        self.guarded = [has_param(g.den_terms) for r in matrices for g in r]
         self._constant, matrix = parameters.affine(self._rows)
         self._used = np.nonzero(matrix)
         self._gain = matrix[self._used]

@@ -61,7 +61,7 @@ class ChainPoint(Point):
         for i, (row, order, _, _) in enumerate(layout.G1 + layout.G2):
             time = settling_time(polynomials(self.values, row, order)[1])
             if time < 0 and layout.guarded[i]:
-                raise _unstable(model.roles["G1" if i < len(layout.G1) else "G2"])
+                raise unstable(model.roles["G1" if i < len(layout.G1) else "G2"])
             time = NEVER if time < 0 else time
             first, second = (
                 (max(first, time), second) if i < len(layout.G1) else (first, max(second, time))
@@ -84,7 +84,7 @@ class ChainPoint(Point):
         for channel in range(channels):
             time = settling_time(polynomials(self.values, rows.filter_row(channel), rows.order)[1])
             if time < 0:
-                raise _unstable(f"the filter of {name}")
+                raise unstable(f"the filter of {name}")
             longest = max(longest, time)
         first = rows.filter_row(channels)
         cov = self.values[first : first + channels * channels]
@@ -219,7 +219,7 @@ class ChainPoint(Point):
         if self.initial == "zero" or not (self.model.links.w and self.layout.G2):
             return 0
         if self.settling[1] == NEVER:
-            raise _unstable(f"{self.model.roles['G2']}, whose noise must have a steady state,")
+            raise unstable(f"{self.model.roles['G2']}, whose noise must have a steady state,")
         # A search may try a pole that is far too slow for the record, and must not wait for it.
         limit = _MAX_WARM_UP if self.model.form is None else 256 + 2 * len(experiment)
         return min(self.settling[1] // 2 + 8, limit) + self.form.band
@@ -427,7 +427,8 @@ def _jet(jets: Array) -> Jet:
     return Jet(jets[..., 0], jets[..., 1:])
 
 
-def _unstable(what: str) -> Infeasible:
+def unstable(what: str) -> Infeasible:
+    """The error for a filter that must be stable."""
     return Infeasible(f"{what} is unstable: it has a pole on or outside the unit circle")
 
 

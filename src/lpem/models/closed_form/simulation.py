@@ -11,10 +11,10 @@ from lpem._core.filtering import add_filtered
 from lpem._core.poles import settling_time
 from lpem.blocks.noise import Noise
 from lpem.blocks.nonlinear import Function, Nonlinearity
-from lpem.blocks.param import Param
+from lpem.blocks.param import has_param
 from lpem.blocks.tf import TF
 from lpem.models.closed_form.layout import Matrix
-from lpem.models.closed_form.point import NEVER
+from lpem.models.closed_form.point import NEVER, unstable
 from lpem.models.point import Infeasible
 from lpem.signals import Array, Experiment
 
@@ -102,8 +102,8 @@ class _Filter(NamedTuple):
 
 def _bank(matrix: Matrix, name: str) -> list[list[_Filter]]:
     for G in (G for row in matrix for G in row):
-        if Param in map(type, G.den_terms) and settling_time(G.den) < 0:
-            raise Infeasible(f"{name} is unstable: it has a pole on or outside the unit circle")
+        if has_param(G.den_terms) and settling_time(G.den) < 0:
+            raise unstable(name)
     return [[_Filter.of(G) for G in row] for row in matrix]
 
 

@@ -86,7 +86,7 @@ class Systems:
         ]
         denominators = {G.den_terms: G for G in (self.H_w, *(G for _, G in self.unknown))}
         self.factors = list(denominators.values())
-        self.front, self.quiet = model.front(), model.with_links(w=(), v=())
+        self.front, self.quiet = model.front(), model.quiet()
         self._maps: dict[int, tuple[Array, Array]] = {}
         #: The part of G2's delay that m takes over. From rest, the whole delay needs no state.
         self.postponed = 0 if initial == "zero" else model.layout.postponed
