@@ -1,0 +1,1 @@
+"""The random systems and records of scoreboard.py."""
