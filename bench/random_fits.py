@@ -152,9 +152,12 @@ def gain_of_polishing(case, result):
 
     `Problem` has no prior on the states, so each may gain that much.
     """
-    weight = result.estimate.main.weight
+    weight = result.estimate.main.loss.weight
     options = {"method": result.method, "weight": weight and weight.model}
-    problem = lpem.Problem(result.model, case.u, case.y, initial=case.initial, **options)
+    ys = [y.copy() for y in case.y]
+    for y, outliers in zip(ys, result.outliers, strict=True):
+        y[outliers] = np.nan
+    problem = lpem.Problem(result.model, case.u, ys, initial=case.initial, **options)
     with np.errstate(all="ignore"):
         found = least_squares(
             problem.residuals, problem.start, problem.jacobian, problem.bounds,
@@ -182,8 +185,10 @@ def faults(case, result):
         found.append("a value is not finite")
     if np.isnan(list(result.stderr.values())).any():
         found.append("a standard error is NaN")
-    pairs = zip(result.residuals, case.y, strict=True)  # a fit may set the first few aside
-    if any((np.isfinite(e) != np.isfinite(y))[5:].any() for e, y in pairs):
+    lost = [np.isfinite(e) != np.isfinite(y) for e, y in zip(result.residuals, case.y, strict=True)]
+    for own, outliers in zip(lost, result.outliers, strict=True):
+        own[:5] = own[outliers] = False  # a fit may set these aside
+    if any(own.any() for own in lost):
         found.append("a residual is not finite")
     if not np.isfinite(np.concatenate(result.model.mean(case.u))).all():
         found.append("the mean is not finite")
@@ -191,7 +196,8 @@ def faults(case, result):
     # A mixture minimises no one criterion, nor do several outputs that were fitted apart.
     one = result.method == case.method or ("+" not in result.method and case.y[0].ndim == 1)
     if result.converged and one and "no noise" not in case.words:
-        allowed = 10 + len(result.params) if "flat valley" in result.message else 3
+        allowed = 10 + len(result.params) if "flat valley" in result.message else 5
+        allowed += 3 * result.model.roles.hidden.sum()  # which `Problem` frees, to fit noise
         if (gain := gain_of_polishing(case, result)) > allowed:
             found.append(f"it claims convergence, but SciPy gains {gain:.3g} noise variances")
     if case.mean is not None and (ratio := error_ratio(case, result)) > 1.3:

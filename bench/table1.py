@@ -32,10 +32,8 @@ def fit(model, us, ys, method="auto"):
 
 def with_nonlinearity(us, ys):
     """The paper's start: the BLA split between G1 and G2, with only f and w then fitted."""
-    from lpem.estimators.starts import candidates
-    from lpem.signals import as_data
-
-    start = candidates(PAPERS_MODEL, as_data(us[0], ys[0]), "periodic")[0]
+    problem = lpem.Problem(PAPERS_MODEL, us[0], ys[0], initial="periodic")
+    start = problem.model(problem.start)
     G1, G2 = (TF(G.num, G.den) for G in (start.G1, start.G2))
     return fit(WienerHammerstein(G1, start.f, G2, w=Noise(), offset=0), us[0], ys[0], "oe-qpem")
 

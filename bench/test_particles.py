@@ -8,8 +8,8 @@ import pytest
 from figure1 import MODEL, THETA, TRUTH, record
 
 import lpem
-from lpem._core.particles import conditional_chain
-from lpem.signals import as_data
+from lpem._core.particles.filters import conditional_chain
+from lpem.data.signals import as_data
 
 U, Y = record(1000, 0)
 PARTICLES = 20

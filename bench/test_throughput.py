@@ -12,10 +12,12 @@ from square_law import dense_fit, square_law
 
 import lpem
 from lpem import TF, Noise, Sigmoid
-from lpem.estimators.criterion.objective import Objective
+from lpem.data.signals import as_data
+from lpem.data.workers import Workers
+from lpem.models.loss import Loss
 from lpem.models.point import Criterion
-from lpem.parallel import Workers
-from lpem.signals import as_data
+from lpem.models.records import Records
+from lpem.models.search import Settings, bind
 
 SMALL = {"method": "oe-wqpem", "initial": "zero"}
 
@@ -92,6 +94,8 @@ def test_cost_of_a_task(benchmark, dask):
         Workers(executor=client if dask else None) as workers,
     ):
         data = as_data(*small_records(100, 100))
-        objective = Objective(square_law(), data, Criterion.OL_WQPEM, "zero", workers=workers)
+        model = square_law().with_params(theta=0.7).frozen(data, "zero", True)
+        records, loss = Records.known(data, "zero"), Loss(Criterion.OL_WQPEM)
+        objective = bind(model, records, loss, np.arange(1), Settings(workers=workers))
         at = benchmark.pedantic(objective, (np.array([0.7]),), rounds=5, warmup_rounds=1)
     assert np.isfinite(at.value)

@@ -13,12 +13,11 @@ import sys
 
 import numpy as np
 import pytest
-from baselines.mean import MeanFit, SigmoidAtNodes, Tabulated, sigmoid
+from baselines.mean import SigmoidAtNodes
+from baselines.process_noise import START, numpy_fit
 
 import lpem
 from lpem import TF, Noise, Sigmoid, WienerHammerstein
-from lpem.estimators.starts import candidates
-from lpem.signals import as_data
 
 MODEL = WienerHammerstein(TF.free(4, 3), Sigmoid(x0=0), TF.free(4, 3), w=Noise(), offset=0)
 #: The RMS of the right split of the poles; the mirrored one gives more.
@@ -42,25 +41,19 @@ def record():
 
 
 @pytest.fixture(scope="module")
-def start(record):
-    """lpem's own start values, which both sides are given."""
-    return candidates(MODEL, as_data(*record), "periodic")[0]
+def start():
+    """The baseline's start values, which both sides are given."""
+    values = {"w.var": START["sigma"] ** 2, "f.L": START["c"][0], "f.k": START["c"][1]}
+    for k in "12":
+        values |= {f"G{k}.b{i}": b for i, b in enumerate(START[f"b{k}"])}
+        values |= {f"G{k}.a{i}": a for i, a in enumerate(START[f"a{k}"], 1)}
+    return MODEL.with_params(values)
 
 
 @REAL
-@pytest.mark.parametrize("curve", ["Gauss-Hermite", "table"])
-def test_numpy_from_the_start(benchmark, record, start, curve):
-    """Gain can move between the blocks, so the sigmoid stays at its start values."""
-    G1, f, G2 = start.G1, start.f, start.G2
-    chain = {"b1": G1.num, "a1": G1.den[1:], "sigma": np.sqrt(start.w.var), "c": [f.L, f.k, 0]}
-    chain |= {"b2": G2.num, "a2": G2.den[1:]}
-
-    def fit():
-        smoothed = Tabulated(sigmoid) if curve == "table" else SigmoidAtNodes()
-        held = [("c", i) for i in range(3)]
-        return MeanFit(chain, *record, smoothed, held=held, periodic=True).fit()
-
-    found = measure(benchmark, fit, rounds=1)
+@pytest.mark.parametrize("curve", [SigmoidAtNodes, lambda: None], ids=["Gauss-Hermite", "table"])
+def test_numpy_from_the_start(benchmark, record, curve):
+    found = measure(benchmark, numpy_fit, record, curve(), rounds=1)
     rms = np.sqrt(np.mean(found.fun**2))
     benchmark.extra_info.update(rms=rms, iterations=found.njev)
     assert rms <= TARGET

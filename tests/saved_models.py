@@ -3,6 +3,7 @@
 from functools import cache
 
 import numpy as np
+from scipy.signal import lfilter
 
 import lpem
 from lpem import TF, Noise, Param
@@ -81,6 +82,10 @@ def kinds():
     return [*models(), "placed-spline", "nls"]
 
 
+#: What only version 2 holds: exact values about a centre, a slow filter's state, and outliers.
+NEWER_KINDS = ["fast-sampling", "far-polynomial", "integrator", "outliers"]
+
+
 def input_for(model, samples):
     """A fixed input that needs no random numbers; None for a time series."""
     nu = getattr(model, "nu", None)
@@ -94,8 +99,23 @@ def fitted(kind):
     if kind == "nls":
         y = [4.0, 2.1, 0.9, 0.5]
         return lpem.nls(decay, np.arange(4), y, {"a": 1, "tau": 1}, bounds={"tau": (0, None)})
+    if kind in NEWER_KINDS:
+        return _newer(kind)
     truth = model = models()["hammerstein" if kind == "placed-spline" else kind]
     if kind == "placed-spline":
         model = lpem.Hammerstein(lpem.Spline.free(4), TF.free(1, 1, 1))
     u = input_for(truth, 300)
     return lpem.fit(model, u, truth.simulate(300 if u is None else u, rng=0))
+
+
+def _newer(kind):
+    u, e = np.random.default_rng(0).normal(size=(2, 4000))
+    if kind == "fast-sampling":
+        x = lfilter([0, 1e-4], np.poly([0.998 + 0.01j, 0.998 - 0.01j]), u)
+        return lpem.fit(lpem.oe(2, 2), u, x + 1e-3 * e)
+    if kind == "far-polynomial":
+        model = lpem.Hammerstein(lpem.Polynomial.free(3), TF.free(1, 1))
+        return lpem.fit(model, 30 + u, lfilter([1], [1, -0.5], u + 0.2 * u**3) + 0.1 * e)
+    if kind == "integrator":
+        return lpem.fit(lpem.oe(1, 1), u, 40 + lfilter([0, 0.1], [1, -1], u) + 0.1 * e)
+    return lpem.fit(lpem.arx(1, 1), u, np.where(np.arange(4000) == 9, -9999, np.roll(u, 1) + e))

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import least_squares
 from scipy.signal import lfilter
 
-from lpem import arx, fit
+from lpem import Problem, arx, fit
 
 
 def record(samples, nk=1, seed=0):
@@ -37,22 +38,44 @@ def test_arx_is_the_regression_on_all_experiments(na, nb, nk, offset):
     assert_allclose(np.nansum(np.concatenate(result.residuals) ** 2), squares)
 
 
-@pytest.mark.parametrize("nk", [1, [[1, 20], [20, 0]]])
-def test_several_channels_agree_with_the_search(nk):
+def two_channels(nk):
     (u1, y1), (u2, y2) = record(3000), record(3000, seed=1)
     u, y = np.column_stack([u1, u2]), np.column_stack([y1, y2 + 0.3 * y1 + 5])
-    model = arx(3, [[2, 1], [2, 3]], nk)
-    direct, searched = fit(model, u, y), fit(model, u, y, method="ol-qpem", solver="lm")
+    return arx(3, [[2, 1], [2, 3]], nk), u, y
+
+
+@pytest.mark.parametrize("nk", [1, [[1, 20], [20, 0]]])
+def test_several_channels_agree_with_scipy_on_free_start_states(nk):
+    direct, problem = fit(*two_channels(nk)), Problem(*two_channels(nk), method="ol-qpem")
+    found = least_squares(problem.residuals, problem.start, problem.jacobian, x_scale="jac")
+    for name, value in zip(problem.names, found.x, strict=True):
+        if not name.startswith("state"):
+            assert abs(direct.params[name] - value) < 0.1 * direct.stderr[name]
+    assert_allclose(np.nan_to_num(direct.residuals).ravel(), found.fun, atol=0.01)
+
+
+@pytest.mark.parametrize("nk", [1, [[1, 20], [20, 0]]])
+def test_several_channels_agree_with_the_search(nk):
+    """The search has a prior for the start state, so it also learns from the first outputs."""
+    direct, searched = fit(*two_channels(nk)), fit(*two_channels(nk), method="ol-qpem", solver="lm")
     assert direct.iterations == 0 < searched.iterations
     for name, error in searched.stderr.items():
-        assert abs(direct.params[name] - searched.params[name]) < 0.1 * error
+        assert abs(direct.params[name] - searched.params[name]) < 0.3 * error
         assert direct.stderr[name] == pytest.approx(error, rel=0.02)
-    assert_allclose(direct.residuals, searched.residuals, atol=0.01)
+
+
+def test_a_few_gaps_cost_the_rows_that_they_touch():
+    u, y = record(1000)
+    y[49::50] = np.nan
+    rows = np.column_stack([u[1:-1], u[:-2], -y[1:-1], -y[:-2], y[2:]])
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    theta = np.linalg.lstsq(rows[:, :-1], rows[:, -1], rcond=None)[0]
+    assert_allclose(fit(arx(2, 2, offset=0), u, y).model.G.values, theta, atol=1e-9)
 
 
 def test_what_is_no_plain_regression_is_searched():
     u, y = record(1000)
-    gappy = np.where(np.arange(1000) % 50 == 49, np.nan, y)
+    gappy = np.where(np.arange(1000) % 10 == 9, np.nan, y)
     for inputs, outputs in (u, gappy), (np.column_stack([u, u]), y):
         result = fit(arx(2, 2), inputs, outputs)
         assert result.iterations > 0

@@ -55,16 +55,53 @@ def test_it_does_no_more_than_the_model_needs(model, method):
     assert lpem.fit(model, U, model.simulate(U, rng=0)).method == method
 
 
-def test_a_long_record_with_a_wrong_noise_model_gives_its_noise_from_all_the_data():
+def test_a_long_record_with_a_wrong_noise_model_gives_the_noise_of_a_thorough_fit():
     case = CASES["WH, w wrong"]
     u, y = case.record(0, 40_000)
     result = case.fit(u, y)
-    assert result.estimate.stages[0].partial
     for name in ("G1.a1", "G2.a1", "f.x0"):
         assert abs(result.params[name] - case.model.params[name]) < 4 * result.stderr[name] < 0.05
-    # With a tolerance of its own, a fit runs its first stage on all the data.
     whole = lpem.fit(case.model, u, y, initial="zero", tolerance=1e-2)
-    assert not whole.estimate.stages[0].partial
+    assert "of the samples" not in whole.message
     for name in (name for name in whole.params if name.startswith(("w.", "v."))):
         assert result.params[name] == pytest.approx(whole.params[name], abs=whole.stderr[name])
         assert result.stderr[name] == pytest.approx(whole.stderr[name], rel=0.2)
+
+
+@pytest.mark.parametrize("den", [[1], [1, -0.8], [1, -1.3, 0.6]])
+def test_auto_finds_the_order_of_the_process_noise(den):
+    u, G = np.random.default_rng(3).standard_normal(6000), TF([0.6], [1, -0.5])
+    system = lpem.Wiener(G, lpem.Sigmoid(3, 2, 0), w=Noise(0.03, TF([1], den)), v=Noise(0.005))
+    result = lpem.fit(
+        lpem.Wiener(TF.free(1, 1), lpem.Sigmoid(), w="auto"), u, system.simulate(u, rng=0)
+    )
+    assert (
+        result.model.w.H.den == pytest.approx(den, abs=0.08)
+        if len(den) > 1
+        else result.model.w.white
+    )
+
+
+@pytest.mark.parametrize(("num", "den"), [([1], [1, -0.9]), ([1, 0.8], [1]), ([1, 0.6], [1, -0.7])])
+def test_auto_finds_the_orders_of_the_measurement_noise(num, den):
+    u, f = np.random.default_rng(3).standard_normal(4000), lpem.Polynomial([0, 1, 0.3])
+    y = lpem.Hammerstein(f, TF([0.6], [1, -0.5]), v=Noise(0.01, TF(num, den))).simulate(u, rng=0)
+    result = lpem.fit(lpem.Hammerstein(lpem.Polynomial.free(2), TF.free(1, 1), v="auto"), u, y)
+    assert result.params["v.var"] == pytest.approx(0.01, rel=0.08)
+    assert (len(result.model.v.H.num), len(result.model.v.H.den)) == (len(num), len(den))
+    assert "whiteness" not in result.diagnose(level=0.01).failed
+
+
+@pytest.mark.parametrize("w", [Noise(), Noise.free(nd=2), "auto"])
+@pytest.mark.parametrize("f", [lpem.Sigmoid(), lpem.Spline.free(9)])
+def test_a_clean_sensor_behind_low_pass_filters_gives_the_noise_free_response(f, w):
+    """The errors' spectrum spans 90 dB, and the noise before f is as strong as the signal."""
+    G1, G2 = TF([0.1], [1, -0.9]), TF([0.01, 0.02, 0.01], [1, -1.75, 0.79])
+    noise = Noise(4e-4, TF([1], [1, -1.7, 0.76]))
+    system = lpem.WienerHammerstein(G1, lpem.Sigmoid(2, 6, 0), G2, w=noise, v=Noise(1e-10))
+    u = np.random.default_rng(0).standard_normal(20_000)
+    model = lpem.WienerHammerstein(TF.free(1, 1), f, TF.free(3, 2), w=w)
+    result = lpem.fit(model, u, system.simulate(u, rng=0))
+    clean = system.simulate(u, noise=False)
+    assert result.compare(u, clean, process_noise=False).fit_percent > 95
+    assert result.params["v.var"] < 1e-8

@@ -10,10 +10,10 @@ from scipy import integrate, signal, stats
 
 import lpem
 from lpem import TF, Noise, Param, Sigmoid
-from lpem._core.dispatch import kernels
-from lpem._core.filtering import add_filtered, filtered
-from lpem._core.panels import lattice
-from lpem._core.recursive import add_effects
+from lpem._core.chain.dispatch import kernels
+from lpem._core.chain.smoothing import lattice
+from lpem._core.linear.filtering import add_filtered, filtered
+from lpem._core.linear.recursive import add_effects
 
 U = np.random.default_rng(0).normal(size=300)
 

@@ -9,18 +9,19 @@ from numpy.testing import assert_allclose
 
 import lpem
 from lpem import TF, Noise, Polynomial, Saturation, Sigmoid, Wiener, WienerHammerstein
+from lpem._core.chain import evaluator, smoothing
 from lpem._core.cpu import instruction_sets
-from lpem.models.closed_form import point as chain_point
-from lpem.models.closed_form import smoothing
-from lpem.models.closed_form import start as chain_start
-from lpem.models.point import Criterion, Point, Weight
-from lpem.signals import as_data
+from lpem.data.signals import as_data
+from lpem.models.chain import point as chain_point
+from lpem.models.evaluator import PointEvaluator
+from lpem.models.loss import Loss, ModelWeight
+from lpem.models.point import Criterion
 
 
 @pytest.fixture(params=instruction_sets(), autouse=True)
 def instruction_set(request, monkeypatch):
-    for module in chain_point, chain_start, smoothing:
-        monkeypatch.setattr(module, "kernels", import_module(f"lpem._core.chain_{request.param}"))
+    for module in chain_point, evaluator, smoothing:
+        monkeypatch.setattr(module, "kernels", import_module(f"lpem._core.chain.{request.param}"))
 
 
 G1, G2 = TF([0, 0.5, 0.3], [1, -0.9, 0.3]), TF([1, 0.4], [1, -0.5])
@@ -56,7 +57,7 @@ def problem(name, initial, samples=300):
     directions = rng.standard_normal((len(theta), 9)) * np.maximum(np.abs(theta), 0.05)[:, None]
     if name == "slow":
         directions[1] *= 1e-3
-    model = model.frozen(theta, data, initial)
+    model = model.frozen(data, initial, True)
     start = 0.3 * rng.standard_normal(model.at(theta, initial).states)
     return model, data.experiments[0], theta, directions, start
 
@@ -90,19 +91,19 @@ def test_derivatives_match_differences(name, initial):
 @pytest.mark.parametrize("name", ["square at rest", "sigmoid", "dead zone", "two channels"])
 def test_fused_sums_equal_the_sums_of_the_rows(name, criterion):
     model, experiment, theta, directions, start = problem(name, "estimate", 1100)
-    weight = Weight(model.at(1.01 * theta, "estimate"), start)
-    weight = weight if criterion is Criterion.OE_WQPEM else None
-    for lanes, by_state, block in (
-        (directions[:, :7], True, 0),
-        (directions, False, 7),
-        (None, False, 0),
-    ):
-        point = model.at(theta, "estimate", lanes)
-        found = point.sums(experiment, criterion, start, by_state, weight, block)
-        expected = Point.sums(point, experiment, criterion, start, by_state, weight, block)
-        for a, b in zip(found, expected, strict=True):
-            if b is not None and np.size(b):
-                assert_allclose(a, b, rtol=1e-9, atol=1e-10 * np.abs(b).max())
+    weight = ModelWeight(model.with_coordinates(1.01 * theta), "estimate", start[None])
+    loss = Loss(criterion, weight if criterion is Criterion.OE_WQPEM else None)
+    fused = model.evaluator([experiment], "estimate", loss, len(experiment))
+    plain = PointEvaluator(lambda x, lanes: model.at(x, "estimate", lanes), [experiment], loss)
+    for own, by_state in (7, len(start)), (9, 0), (0, 0):
+        lanes = np.random.default_rng(own).standard_normal((len(start), own + by_state))
+        at = theta, directions[:, :own].copy(), np.column_stack([start, lanes])[None]
+        pairs = [
+            [np.triu(one.sums(*at, None)) for one in (fused, plain)],
+            [np.concatenate(list(one.rows(*at)), axis=2) for one in (fused, plain)],
+        ]
+        for found, expected in pairs:
+            assert_allclose(found, expected, rtol=1e-9, atol=1e-10 * np.abs(expected).max())
 
 
 def test_the_equilibrium_start_has_derivatives_too():
@@ -119,8 +120,6 @@ def test_the_equilibrium_start_has_derivatives_too():
 def test_a_variance_of_zero_has_its_one_sided_derivative(f):
     model = Wiener(G1, f, w=Noise(lpem.Param("s", 0.0), AR.H), v=Noise(0.1), offset=0)
     u = np.random.default_rng(1).standard_normal(50)
-    data = as_data(u, model.simulate(u, rng=0))
-    model, experiment = model.frozen(np.array([0.01]), data, "zero"), data.experiments[0]
-    found = model.at(np.zeros(1), "zero", np.eye(1)).sums(experiment, Criterion.OL_WQPEM)
-    above = model.at(np.array([1e-6]), "zero").sums(experiment, Criterion.OL_WQPEM).value
-    assert_allclose(2 * found.gradient[0], (above - found.value) / 1e-6, rtol=5e-3)
+    problem = lpem.Problem(model, u, model.simulate(u, rng=0), method="ol-wqpem", initial="zero")
+    slope = (problem.value([1e-6]) - problem.value([0.0])) / 1e-6
+    assert_allclose(problem.gradient([0.0]), slope, rtol=5e-3)

@@ -10,6 +10,7 @@ from scipy import signal
 
 import lpem
 from lpem import TF, Noise, Polynomial, Saturation, Sigmoid, Wiener, WienerHammerstein
+from lpem.data.signals import as_data
 
 quick = settings(derandomize=True, deadline=None, max_examples=30, database=None)
 
@@ -238,7 +239,7 @@ def test_an_unknown_start_is_inferred_as_by_a_dense_prior():
     model = lpem.Hammerstein(Saturation(-1, 1), TF([0, 1, 0.5], [1, -1.2, 0.4]), v=Noise(0.01))
     u = np.random.default_rng(13).standard_normal(330)
     u, y = u[30:], model.simulate(u, rng=0)[30:]
-    data = lpem.signals.as_data(u, y)
+    data = as_data(u, y)
     spread = model.point(data, "estimate").state_spread(data.experiments[0])
     free = np.transpose([signal.lfilter([0, 0, 0], model.G.den, 0 * u, zi=z)[0] for z in spread.T])
     mean = model.mean(u, initial="estimate")[:, None]

@@ -125,7 +125,7 @@ def test_uneven_or_changed_sampling_is_reported(log, run):
         ("fit log.csv --y 2 --model wiener --order 1", "needs an input"),
         (f"fit log.csv {WIENER} --nonlinearity spline:999999999", "the limit is 200"),
         (f"fit log.csv {WIENER} --nonlinearity cubic", "unknown --nonlinearity"),
-        (f"fit log.csv {WIENER} --process-noise pink", "give none, white"),
+        (f"fit log.csv {WIENER} --process-noise pink", "give auto, none, white"),
         (f"fit log.csv {ARX} --process-noise 2", "does not apply"),
         (f"fit log.csv {ARX} --method best", "'oe-qpem'"),
         (f"fit log.csv {ARX} --save log.csv", "would be overwritten"),
@@ -172,7 +172,8 @@ def test_commands_import_only_what_they_need(log):
 
 def test_the_benchmark_from_the_command_line_equals_the_library(data_dir, run, tmp_path):
     benchmark, folder = lpem.datasets.wh_process_noise(data_dir), data_dir / "wh_process_noise"
-    model = lpem.WienerHammerstein(TF.free(4, 3), Sigmoid(), TF.free(4, 3), w=Noise.free(nd=3))
+    G = TF.free(4, 3)
+    model = lpem.WienerHammerstein(G, Sigmoid(), G, w=Noise.free(nd=3), v="auto")
     result = lpem.fit(model, *benchmark.estimation, initial="periodic")
     expected = [
         result.compare(*record, process_noise=False, initial="periodic").rmse
@@ -187,3 +188,15 @@ def test_the_benchmark_from_the_command_line_equals_the_library(data_dir, run, t
         )
         found = [part["rmse"] for part in json.loads(printed.out)["experiments"]]
         assert_allclose(found, expected, rtol=1e-3)
+
+
+def test_the_noises_are_chosen_and_outliers_listed_when_nothing_is_said(log, run):
+    table = pd.read_csv("log.csv")
+    table.loc[300, "level"] = 9.9e37
+    table.to_csv("log.csv", index=False)
+    command = "fit log.csv --u valve --y level --model wiener --order 1 --nonlinearity sigmoid"
+    for loss in "", "--loss huber":
+        found = json.loads(run(f"{command} --json {loss}").out)
+        assert found["outliers"] == [[300]]
+        assert found["params"]["w.d1"] == pytest.approx(-0.6, abs=0.08)
+        assert "w.d2" not in found["params"]

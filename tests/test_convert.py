@@ -66,3 +66,17 @@ def test_what_a_tf_cannot_hold_is_refused():
         TF.free(1, 1).to_scipy()
     with pytest.raises(ValueError, match="dt is -1"):
         TF([1]).to_scipy(-1)
+
+
+@pytest.mark.parametrize("gain", [1e-15, 1, 1e12])
+@pytest.mark.parametrize("delay", [0, 1, 3, 12])
+def test_a_state_space_system_in_any_basis_keeps_its_delay_and_gain(delay, gain):
+    G = TF([0] * delay + [1, 0.4], [1, -1.2, 0.5])
+    system = G.to_scipy(1).to_ss()
+    T = np.linalg.qr(np.random.default_rng(0).normal(size=system.A.shape))[0]
+    back = TF.from_scipy(
+        (T @ system.A @ T.T, T @ system.B, gain * system.C @ T.T, gain * system.D, 1)
+    )
+    omega = np.linspace(0, 3, 9)
+    assert back.delay == delay
+    assert_allclose(back.frequency_response(omega), gain * G.frequency_response(omega), rtol=1e-6)

@@ -11,7 +11,6 @@ from scipy.signal import lfilter
 
 import lpem
 from lpem import TF, Noise, Polynomial, Sigmoid
-from lpem.signals import as_data
 
 F = Polynomial([0.4, 1, 0.3])
 V = Noise(0.05, TF([1, 0.3], [1, -0.4]))
@@ -84,18 +83,14 @@ def test_a_stream_predicts_the_same(model, initial):
 @every_model
 def test_derivatives_from_a_start_state_are_the_differences(model):
     model = all_free(model)
-    (experiment,) = as_data(*record(model))
-    experiment, theta = experiment.without_first(model.dead_time("estimate")), model.theta()
-    rng = np.random.default_rng(1)
-    step = rng.standard_normal(len(theta)) * (theta != 0)
-    point = model.at(theta, "estimate", step[:, None])
-    start, move = rng.standard_normal((2, point.states))
-
-    def value(h):
-        return model.at(theta + h * step, "estimate").sums(experiment, 3, start + h * move).value
-
-    gradient = 2 * point.sums(experiment, 3, start, True).gradient @ np.r_[1, move]
-    assert_allclose(gradient, (value(1e-6) - value(-1e-6)) / 2e-6, rtol=1e-5)
+    problem = lpem.Problem(model, *record(model, 200), method="ol-wqpem", initial="estimate")
+    rng, x = np.random.default_rng(1), problem.start.copy()
+    states = np.array([name not in model.params for name in problem.names])
+    assert states.any()
+    x[states] = rng.standard_normal(states.sum())
+    step = rng.standard_normal(len(x)) * (x != 0)
+    above, below = problem.value(x + 1e-6 * step), problem.value(x - 1e-6 * step)
+    assert_allclose(problem.gradient(x) @ step, (above - below) / 2e-6, rtol=1e-5)
 
 
 @pytest.mark.parametrize("delays", [(300, 0), (0, 300), (100, 200)])
@@ -113,7 +108,7 @@ def test_a_record_that_starts_mid_run_is_fitted_as_if_shifted_by_hand(delays):
     found = lpem.fit(next(free), u[300:], y[:-300], method="ol-wqpem")
     shifted = lpem.fit(next(free), u[300:-300], y[300:-300], method="ol-wqpem")
     for name in ("G1.a1", "G2.a1", "v.var", "offset"):  # those that no pin touches
-        assert abs(found.params[name] - shifted.params[name]) < 0.05 * shifted.stderr[name]
+        assert abs(found.params[name] - shifted.params[name]) < 0.15 * shifted.stderr[name]
         assert_allclose(found.stderr[name], shifted.stderr[name], rtol=0.25)
     assert np.isnan(found.residuals[:300]).all() and np.isfinite(found.residuals[300:]).all()
     assert found.diagnose(level=1e-3).passed

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lpem.differences import jacobian
+from lpem.solve.differences import jacobian
 
 T = np.linspace(0, 3, 40)
 

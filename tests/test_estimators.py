@@ -1,6 +1,7 @@
 """The four estimators and the options of `fit`, against dense algebra and closed forms."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ from square_law import dense_errors, dense_fit, dense_moments, square_law
 
 import lpem
 from lpem import TF, Noise, Param, Polynomial, Saturation
-from lpem.estimators.criterion.compression import Preconditioner, factor
-from lpem.estimators.criterion.objective import Objective
+from lpem._core.solve.objective import Objective
+from lpem.data.signals import as_data
+from lpem.models.loss import Loss
 from lpem.models.point import Criterion
-from lpem.signals import as_data
+from lpem.models.records import Records
+from lpem.models.search import bind
 
 FOUR = ["oe-qpem", "oe-wqpem", "ol-qpem", "ol-wqpem"]
 
@@ -139,7 +142,7 @@ def test_a_variance_leaves_its_bound_again():
     assert fits[0].params["s"] == pytest.approx(1, abs=0.3)
 
 
-def test_start_states_equal_a_joint_least_squares_fit():
+def test_start_states_that_the_data_tell_are_those_of_a_joint_least_squares_fit():
     rng = np.random.default_rng(4)
     us = [rng.normal(size=n) for n in (30, 55, 200)]
 
@@ -150,11 +153,13 @@ def test_start_states_equal_a_joint_least_squares_fit():
     ys = [y + 0.02 * rng.normal(size=len(y)) for y in outputs(0.4, -0.9, 1, -2, 0.5)]
     joint = optimize.least_squares(
         lambda x: np.concatenate(outputs(*x)) - np.concatenate(ys), [0.4, -0.9, 1, -2, 0.5]
-    ).x
+    )
+    stderr = 0.02 * np.sqrt(np.diag(np.linalg.inv(joint.jac.T @ joint.jac)))
     G = TF([Param("b", 0.2)], [1, Param("a", -0.5)])
     result = lpem.fit(lpem.Wiener(G, lpem.Function(np.sinh), w=None, offset=0), us, ys)
     found = [result.params["b"], result.params["a"], *np.ravel(result.initial_states)]
-    np.testing.assert_allclose(found, joint, atol=2e-5)
+    np.testing.assert_allclose(found[:2], joint.x[:2], atol=2e-5)
+    np.testing.assert_allclose((found - joint.x) / stderr, 0, atol=0.05)  # the prior's pull
 
 
 def test_start_states_stay_bounded_under_a_saturation():
@@ -172,22 +177,36 @@ def test_start_states_stay_bounded_under_a_saturation():
 def test_preconditioning_keeps_the_digits_that_a_gram_matrix_loses():
     t = np.linspace(0, 1, 500)
     J, r = np.vander(t, 13), np.sin(7 * t)
-    frame = Preconditioner.inverting(factor(J.T @ r, J.T @ J).R)
-    lanes = J @ frame.T
-    z, R, _ = factor(lanes.T @ r, lanes.T @ lanes)
+
+    def sums(theta, directions, *_):
+        rows = np.column_stack([r, J @ directions])
+        return (rows.T @ rows)[None]
+
+    objective = Objective(SimpleNamespace(sums=sums), np.zeros(13), np.arange(13), len(t), False)
+    first = objective(np.zeros(13))
+    at = objective(np.zeros(13), first)
     assert np.linalg.cond(J) > 1e8
-    np.testing.assert_allclose(linalg.svdvals(R @ frame.U), linalg.svdvals(J), rtol=1e-6)
-    np.testing.assert_allclose(np.linalg.solve(R @ frame.U, z), linalg.lstsq(J, r)[0], atol=1e-3)
+    assert first.blurred
+    np.testing.assert_allclose(linalg.svdvals(at.R), linalg.svdvals(J), rtol=1e-6)
+    np.testing.assert_allclose(np.linalg.solve(at.R, at.z), linalg.lstsq(J, r)[0], atol=1e-3)
 
 
-def test_scores_add_up_to_the_gradient_with_start_states_eliminated():
+def test_the_gradient_is_that_of_the_criterion_with_start_states_eliminated():
     u, y = square_record(600)
     data = as_data([u[20:300], u[300:]], [y[20:300], y[300:]])
-    objective = Objective(square_law(), data, Criterion.OL_WQPEM, "estimate")
-    _, scores = objective.scores(np.array([0.6]), 50)
-    slope = (objective.value(np.array([0.6001])) - objective.value(np.array([0.5999]))) / 2e-4
-    assert scores.shape == (12, 1)
-    assert 2 * scores.sum() == pytest.approx(slope, rel=1e-2)
+    model = square_law().frozen(data, "estimate", True)
+    records = Records.of(model, data, "estimate")
+    objective = bind(model, records, Loss(Criterion.OL_WQPEM), np.arange(1))
+
+    def settled(theta):
+        at = None
+        for _ in range(20):
+            at = objective(np.array([theta]), at)
+        return at
+
+    at, slope = settled(0.6), (settled(0.6001).value - settled(0.5999).value) / 2e-4
+    assert at.states.shape == (2, 1)
+    assert 2 * at.z @ at.R[:, 0] == pytest.approx(slope, rel=1e-2)
 
 
 @pytest.mark.parametrize("method", [*FOUR, "auto"])

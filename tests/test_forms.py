@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from lpem.linalg import NotPositiveDefinite
-from lpem.models.forms import Autoregressive, Banded, Dense
+from lpem.models.general.forms import Autoregressive, Banded, Dense
 
 
 def band_of(sigma, width):

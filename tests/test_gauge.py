@@ -16,9 +16,10 @@ from lpem import (
     Spline,
     Wiener,
     WienerHammerstein,
+    fit,
 )
-from lpem.models import centring, gauge
-from lpem.signals import as_data
+from lpem.data.signals import as_data
+from lpem.models.records import Records
 
 U = np.random.default_rng(0).standard_normal(200)
 DATA = as_data(U, U)
@@ -97,12 +98,17 @@ def data_for(model):
     return u, as_data(u, u)
 
 
+def reported(model, data=DATA, initial="zero"):
+    searched = np.ones(len(model.parameters), dtype=bool)
+    return model.canonical(searched).reported(Records.known(data, initial))
+
+
 @pytest.mark.parametrize("initial", ["zero", "periodic", "estimate"])
 @pytest.mark.parametrize("name", MODELS)
 def test_normalising_keeps_mean_and_covariance(name, initial):
     model = MODELS[name][0]
     u, data = data_for(model)
-    pinned, _ = gauge.normalise(model, data, initial)
+    pinned = reported(model, data, initial).model
     for moment in ("mean", "covariance"):
         before, after = (getattr(m, moment)(u[:40], initial=initial) for m in (model, pinned))
         np.testing.assert_allclose(after, before, atol=1e-6 * np.abs(before).max())
@@ -112,43 +118,50 @@ def test_normalising_keeps_mean_and_covariance(name, initial):
 def test_null_directions_are_all_found_and_leave_the_mean_alone(name):
     model, count = MODELS[name]
     _, data = data_for(model)
-    model, pins = gauge.normalise(model, data, "periodic")
-    N, C = gauge.null_directions(model, data, "periodic")
-    assert len(pins) == N.shape[1] == count
+    model = reported(model, data, "periodic").model
+    again = reported(model, data, "periodic")
+    assert len(again.pinned) == count
+    np.testing.assert_allclose(again.model.theta(), model.theta(), atol=1e-9)
     if count:
-        lanes = model.at(model.theta(), "periodic", N).mean(data.experiments[0]).lanes
-        assert np.abs(lanes).max() < 1e-5
-        np.testing.assert_allclose(np.diag(C @ N), 1, atol=1e-5)
+        # Pinning a pinned model projects along the null directions.
+        N = np.eye(len(model.parameters)) - again.jacobian()
+        assert np.linalg.matrix_rank(N, 1e-4) == count
+        np.testing.assert_allclose(N @ N, N, atol=1e-5)
+        every = model.at(model.coordinates(), "periodic", np.eye(len(N)))
+        lanes = every.mean(data.experiments[0]).lanes
+        assert np.abs(lanes @ N).max() <= 1e-6 * (np.abs(lanes) @ np.abs(N)).max()
 
 
 def test_pins_are_unit_spread_unit_peak_and_positive_signs():
-    model, _ = gauge.normalise(MODELS["sigmoid wh"][0], DATA, "zero")
+    start = MODELS["sigmoid wh"][0]
+    model = fit(start, U, start.simulate(U, rng=0), initial="zero").model
     assert lfilter(model.G1.num, model.G1.den, U).std() == pytest.approx(1)
     assert np.abs(freqz(model.G2.num, model.G2.den)[1]).max() == pytest.approx(1)
     assert min(model.G1.num.sum(), model.G2.num.sum(), model.f.k) > 0
 
 
 def test_shared_constant_goes_to_the_offset():
-    model, _ = gauge.normalise(MODELS["cubic wiener"][0], DATA, "zero")
+    model = reported(MODELS["cubic wiener"][0]).model
     assert (model.params["f0"], model.params["c"]) == pytest.approx((0, 0.5))
 
 
 def test_free_noise_zeros_end_inside_the_unit_circle():
-    model, _ = gauge.normalise(MODELS["noise gain"][0], DATA, "zero")
+    model = reported(MODELS["noise gain"][0]).model
     np.testing.assert_allclose(model.v.H.num, [1, 0.4])
     assert model.v.var == pytest.approx(50)
 
 
 def test_a_pin_never_leaves_the_bounds():
     model = Wiener(TF([Param("b", 5, bounds=(4, 6))]), cubic("f"), w=None, offset=0)
-    assert gauge.normalise(model, DATA, "zero") == (model, [])
+    found = reported(model)
+    assert (found.model.params, found.pinned) == (model.params, ())
 
 
 def test_only_knots_left_to_the_fit_are_moved():
     knots, values = np.linspace(-9, 9, 4), free("f", 0, 1, 3, 2)
     for spline, moves in (Spline(knots, values), False), (Spline(None, values).placed(knots), True):
         model = Wiener(G("G"), spline, w=None, v=Noise(1), offset=0)
-        pinned, _ = gauge.normalise(model, DATA, "zero")
+        pinned = reported(model).model
         assert np.array_equal(pinned.f.knots, knots) != moves
         np.testing.assert_allclose(pinned.mean(U), model.mean(U), atol=1e-7)
 
@@ -156,13 +169,16 @@ def test_only_knots_left_to_the_fit_are_moved():
 @pytest.mark.parametrize(
     "name", ["cubic wiener", "saturation wh", "hammerstein", "hw", "square wh"]
 )
-def test_centred_problem_has_the_same_errors_and_a_way_back(name):
+def test_a_centred_model_has_the_same_mean_and_a_way_back(name):
     model, data = MODELS[name][0], as_data(U + 5, U + 100)
-    near, (shifted,), restore = centring.centred(model, data, "periodic")
+    near = model.centred(data, "periodic")
+    plain, (shifted,) = near.in_plain_terms(data)
     assert (abs(shifted.u.mean()) < 1e-9) == (name != "square wh")
+    expected = model.mean(U + 5, initial="periodic")
+    np.testing.assert_allclose(near.mean(U + 5, initial="periodic"), expected, rtol=1e-6)
+    np.testing.assert_allclose(plain.mean(shifted.u, initial="periodic"), expected, rtol=1e-6)
     np.testing.assert_allclose(
-        shifted.y[:, 0] - near.mean(shifted.u, initial="periodic"),
-        U + 100 - model.mean(U + 5, initial="periodic"),
-        rtol=1e-6,
+        near.centred(as_data(0 * U, U), "periodic").theta(), model.theta(), atol=1e-8
     )
-    np.testing.assert_allclose(restore(near).theta(), model.theta(), atol=1e-8)
+    back = reported(near, data, "periodic").model
+    np.testing.assert_allclose(back.mean(U + 5, initial="periodic"), expected, rtol=1e-6)

@@ -12,8 +12,6 @@ from scipy.signal import lfilter
 
 import lpem
 from lpem import TF, Moments, Noise, Param, Simulator, StateSpace
-from lpem.models.point import Criterion, Weight
-from lpem.signals import as_data
 
 U = np.random.default_rng(0).normal(size=200)
 TRUTH = {"a": 0.7, "b": 1.0, "c": 0.5, "q": 0.1, "r": 0.1}
@@ -184,12 +182,11 @@ def test_a_dense_covariance_of_a_long_record_is_refused_before_it_is_made():
 
 def test_a_simulated_weight_does_not_bias_the_mean():
     u, y = paper.record(8000)
-    data, theta = as_data(u, y), np.array([0.7])
 
     def step(model):
-        point = model.frozen(theta, data, "zero").at(theta, "zero", np.eye(1))
-        sums = point.sums(data.experiments[0], Criterion.OE_WQPEM, weight=Weight(point))
-        return sums.gradient[0] / np.sqrt(sums.gram[0, 0])
+        model = model.with_params(theta=0.7)
+        problem = lpem.Problem(model, u, y, method="oe-wqpem", weight=model, initial="zero")
+        return problem.gradient([0.7])[0] / np.sqrt(2 * problem.hessian([0.7])[0, 0])
 
     # In standard errors. With the draws of the weight for μ too, it is about 1.2.
     assert abs(step(paper.simulator(realisations=128, band=4)) - step(paper.blocks())) < 0.8

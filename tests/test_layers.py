@@ -6,14 +6,14 @@ from pathlib import Path
 
 SOURCE = Path(__file__).parents[1] / "src" / "lpem"
 LAYERS = [
-    "_core errors signals tables",
-    "parallel progress differences linalg",
-    "blocks",
+    "_core errors tables",
+    "data linalg",
+    "blocks solve",
     "models",
     "estimators streaming",
     "inference checks",
-    "io datasets plotting comparison",
-    "result",
+    "io datasets",
+    "report plotting",
     "fitting regression",
     "batch selection equivalents problem",
     "cli __main__",
@@ -58,3 +58,14 @@ def test_no_module_imports_a_later_layer():
 def test_there_is_no_cycle():
     graph = imports()
     assert set(TopologicalSorter(graph).static_order()) >= set(graph)
+
+
+def test_the_estimators_and_the_inference_name_no_family():
+    families = ("models.chain", "models.linear", "models.general", "models.curve")
+    named = [
+        (name, other)
+        for name, others in imports().items()
+        for other in others
+        if name.startswith(("estimators", "inference", "solve")) and other.startswith(families)
+    ]
+    assert not named

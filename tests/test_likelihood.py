@@ -12,8 +12,8 @@ from scipy.signal import lfilter
 
 import lpem
 from lpem import TF, Function, Noise, Param, Polynomial, Saturation, Wiener, WienerHammerstein
+from lpem.data.signals import as_data
 from lpem.models.likelihood.value import run_filter
-from lpem.signals import as_data
 
 # Not recognised as linear, so models with it take the particle and quadrature filters.
 IDENTITY = Function(lambda x: x)

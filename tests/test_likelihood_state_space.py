@@ -5,8 +5,8 @@ import pytest
 
 import lpem
 from lpem import Param, StateSpace
+from lpem.data.signals import as_data
 from lpem.models.likelihood.value import run_filter
-from lpem.signals import as_data
 
 kalman = pytest.importorskip("statsmodels.tsa.statespace.kalman_smoother")
 

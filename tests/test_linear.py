@@ -128,8 +128,8 @@ def test_random_systems_reach_the_true_cost(kind):
 
 
 def test_a_noise_zero_on_the_unit_circle_is_reached():
-    case = random_case("armax", 4, 101, samples=500, noise=1, input_pole=0.9)
-    result = fit(armax(4, 4, 4), case.u, case.y)
+    u, e = np.random.default_rng(0).standard_normal((2, 500))
+    result = fit(armax(2, 2, 2), u, lfilter(B, F, u) + lfilter([1, -0.5, -0.5], F, e))
     assert result.converged and result.iterations < 100
     assert_allclose(np.abs(result.model.H.zeros).max(), 1, atol=1e-3)
 
@@ -236,11 +236,3 @@ def test_the_bla_of_a_wiener_system_is_its_filter_times_bussgangs_gain():
     G = bla(u, np.sign(x), 2, 2, 1).model.G
     assert_allclose(G.den, F, atol=0.01)
     assert_allclose(G.num, np.sqrt(2 / np.pi) / x.std() * np.array(B), atol=0.01)
-
-
-def test_an_unstable_plant_under_feedback_is_refused():
-    r, e = np.random.default_rng(0).standard_normal((2, 2000))
-    # The plant has a pole at 1.2, and u = r − 0.9 y.
-    y = lfilter([1], [1, -0.3], np.r_[0, r[:-1]] + 0.1 * e)
-    with pytest.raises(ValueError, match=r"unstable plant, with a pole of size 1\.2"):
-        lpem.fit(lpem.arx(1, 1), r - 0.9 * y, y)

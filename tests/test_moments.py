@@ -4,9 +4,8 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.linalg import block_diag, toeplitz
 
-from lpem import Moments, Param, fit
-from lpem.models.point import Criterion
-from lpem.signals import as_data
+from lpem import Moments, Param, Problem, fit
+from lpem.data.signals import as_data
 
 N = 12
 U = np.random.default_rng(0).normal(size=N)
@@ -48,20 +47,20 @@ def test_the_gradient_is_that_of_the_gaussian_density(given):
     jacs = {"mean_jac": lambda u, p: {"a": u}, "cov_jac": lambda u, p: {"r": shifts}}
     model = Moments(line, tridiagonal, PARAMS, **(jacs if given else {}))
     y = np.where(np.arange(N) == 4, np.nan, np.cos(np.arange(N)))
-    point = model.at(model.theta(), "zero", np.eye(2))
-    sums = point.sums(as_data(U, y).experiments[0], Criterion.OL_WQPEM)
+    problem = Problem(model, U, y, method="ol-wqpem", initial="zero")
     seen = ~np.isnan(y)
     sigma, r = tridiagonal(U, model.params)[seen][:, seen], (y - 2 * U)[seen]
-    inverse, shifts = np.linalg.inv(sigma), shifts[seen][:, seen]
+    inverse, slope = np.linalg.inv(sigma), shifts[seen][:, seen]
     w = inverse @ r
-    assert_allclose(sums.value, r @ w + np.linalg.slogdet(sigma)[1])
-    expected = [-2 * w @ U[seen], np.sum(inverse * shifts) - w @ shifts @ w]
-    assert_allclose(2 * sums.gradient, expected, rtol=1e-7)
+    assert_allclose(problem.value([2.0, 0.3]), r @ w + np.linalg.slogdet(sigma)[1])
+    expected = [-2 * w @ U[seen], np.sum(inverse * slope) - w @ slope @ w]
+    assert_allclose(problem.gradient([2.0, 0.3]), expected, rtol=1e-7)
 
 
 def test_parameters_of_the_covariance_alone_are_found():
     model = Moments(lambda u, p: p["a"] * p["b"] * u, tridiagonal, [*PARAMS, Param("b", 0.0)])
-    assert model.with_noise_only(as_data(U, U), "zero").noise_only.tolist() == [False, True, False]
+    roles = model.with_noise_only(as_data(U, U), "zero").roles
+    assert roles.noise_only.tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize(

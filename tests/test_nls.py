@@ -13,8 +13,8 @@ from scipy.optimize import curve_fit
 from scipy.signal import lfilter
 
 from lpem import check_jacobian, datasets, nls
-from lpem.estimators.solving.solver import SOLVERS
-from lpem.result import ConvergenceWarning, Result
+from lpem.report.result import ConvergenceWarning, Result
+from lpem.solve.solver import SOLVERS
 
 X = np.linspace(0, 4, 60)
 NOISE = np.random.default_rng(0).standard_normal(60)

@@ -149,3 +149,18 @@ def test_a_memory_mapped_record_is_not_copied(tmp_path, method):
     tracemalloc.stop()
     assert result.params["G.a1"] == pytest.approx(-0.6, abs=1e-3)
     assert peak < u.nbytes
+
+
+def test_a_fit_waits_for_workers_that_are_still_queued():
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=0, threads_per_worker=1, **options) as cluster,
+        distributed.Client(cluster, set_as_default=False, timeout=1) as client,
+    ):
+        later = threading.Timer(2.5, cluster.scale, [1])  # beyond the client's own patience
+        later.start()
+        result = lpem.fit(model(), *records(2), executor=client)
+        later.join()
+    assert outcome(result) == outcome(lpem.fit(model(), *records(2)))

@@ -7,7 +7,7 @@ from random_fits import faults, fit, gain_of_polishing, random_case
 import lpem
 
 #: Seeds that once crashed, or ended with a nonsensical variance, a lost state or a hidden mode.
-ONCE_WRONG = [34, 121, 186, 211, 2109, 2245, 3004, 3249, 5026]
+ONCE_WRONG = [34, 121, 186, 211, 2109, 2245, 3004, 3249, 7043]
 
 
 @pytest.mark.parametrize("seed", [*range(40, 64), *ONCE_WRONG])
@@ -15,6 +15,12 @@ def test_a_fit_is_finite_and_converged_only_at_a_minimum(seed):
     case = random_case(seed)
     result = fit(case)
     assert result is None or faults(case, result) == [], case.words
+
+
+def test_a_hard_fit_is_good_or_says_that_it_has_not_converged():
+    case = random_case(5044)
+    result = fit(case)
+    assert not result.converged or faults(case, result) == [], case.words
 
 
 def test_polishing_notices_a_fit_that_stopped_early():

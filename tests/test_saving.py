@@ -10,11 +10,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
-from saved_models import FUNCTIONS, decay, fitted, gain_cov, gain_mean, input_for, kinds, models
+from saved_models import (
+    FUNCTIONS,
+    NEWER_KINDS,
+    decay,
+    fitted,
+    gain_cov,
+    gain_mean,
+    input_for,
+    kinds,
+    models,
+)
 
 import lpem
 from lpem import TF, Noise, Param
-from lpem.result import Result
+from lpem.report.result import Result
 
 VERSION_1 = Path(__file__).parent / "version_1"
 
@@ -31,7 +41,7 @@ def outputs(result):
     return [*facts, y, model.initial, model.innovations(u, y), model.predict(u, y, 3)]
 
 
-@pytest.mark.parametrize("kind", kinds())
+@pytest.mark.parametrize("kind", kinds() + NEWER_KINDS)
 def test_every_kind_reloads_and_unpickles_to_identical_numbers(kind, tmp_path):
     result = fitted(kind)
     result.save(tmp_path / "model.json")
@@ -221,7 +231,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "old", "new", "message"),
     [
-        ("arx", '"version": 1', '"version": 2', "version 2, newer.*upgrade"),
+        ("arx", '"version": 2', '"version": 3', "version 3, newer.*upgrade"),
         ("arx", '"format": "lpem"', '"format": "x"', "no lpem model file"),
         ("arx", '"params"', '"parameters"', "damaged: it lacks 'params'"),
         ("arx", '"na": 1', '"na": 1000000000', "the limit is 100"),
@@ -272,11 +282,14 @@ def test_any_one_wrong_entry_loads_or_is_a_value_error(tmp_path_factory, kind, p
         assert list(loaded.params) == list(loaded.model.params)
 
 
-@pytest.mark.parametrize("kind", kinds())
-def test_version_1_files_still_load(kind):
+@pytest.mark.parametrize(
+    ("version", "kind"), [*((1, k) for k in kinds()), *((2, k) for k in kinds() + NEWER_KINDS)]
+)
+def test_files_of_every_version_still_load(version, kind):
     """These files are never rewritten. `expected.json` has what their models gave when saved."""
-    expected = json.loads((VERSION_1 / "expected.json").read_text())[kind]
-    result = lpem.load(VERSION_1 / f"{kind}.json", functions=FUNCTIONS)
+    folder = VERSION_1.with_name(f"version_{version}")
+    expected = json.loads((folder / "expected.json").read_text())[kind]
+    result = lpem.load(folder / f"{kind}.json", functions=FUNCTIONS)
     model, u = result.model, input_for(result.model, 8)
     assert_allclose(list(result.conf_int().values()), expected["conf_int"], rtol=1e-9)
     # Simulated moments depend on draws, which the format does not fix.

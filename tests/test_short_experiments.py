@@ -2,13 +2,17 @@
 
 import numpy as np
 import pytest
+from scipy.linalg import toeplitz
 from scipy.signal import lfilter
 
 import lpem
 from lpem import TF, Hammerstein, Noise, Param, Polynomial, Sigmoid, Wiener, WienerHammerstein
-from lpem.estimators.criterion.objective import Objective
-from lpem.models.point import Criterion, Point, Weight
-from lpem.signals import as_data
+from lpem.data.signals import as_data
+from lpem.models.evaluator import PointEvaluator
+from lpem.models.loss import Loss, ModelWeight
+from lpem.models.point import Criterion
+from lpem.models.records import Records
+from lpem.models.search import PLAIN, evaluator, minimise
 
 FOUR = ["oe-qpem", "oe-wqpem", "ol-qpem", "ol-wqpem"]
 G = TF([Param("b", 0.5)], [1, Param("a", -0.8)])
@@ -169,10 +173,10 @@ def test_the_criterion_is_that_of_dense_least_squares_on_the_halves():
         errors = np.array([y - lfilter([0.5], [1, -0.8], u) for u, y in zip(us, ys, strict=True)])
         return np.linalg.lstsq(0.8 ** np.arange(20)[rows, None], errors.T[rows], None)[1].sum()
 
-    objective = Objective(BOX_JENKINS, as_data(us, ys), Criterion.OE_QPEM, "estimate")
-    theta = BOX_JENKINS.theta()
+    records = Records.of(BOX_JENKINS, as_data(us, ys), "estimate")
+    stage = minimise(BOX_JENKINS, records, Loss(Criterion.OE_QPEM), np.zeros(5, dtype=bool), 1e-6)
     expected = 2 * squares(slice(20)) - squares(slice(10)) - squares(slice(10, 20))
-    assert objective.value(theta) - objective.extras(theta) == pytest.approx(expected, rel=1e-4)
+    assert stage.solution.at.criterion == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("criterion", Criterion)
@@ -186,23 +190,33 @@ def test_one_call_for_all_experiments_equals_one_for_each(nonlinear, initial, cr
     us = [rng.normal(size=n) for n in (300, 17, 17, 64, 1500, 1100, 90)]
     ys = [rng.normal(size=len(u)) for u in us]
     ys[0][100:103] = ys[3][60] = np.nan
-    experiments, theta = as_data(us, ys).experiments, model.theta()
-    point = model.at(theta, initial, np.eye(len(theta)))
-    starts = rng.normal(size=(len(us), point.states)) if point.states else None
-    weight = Weight(model.at(theta, initial), starts) if criterion == 1 else None
-    arguments = experiments, criterion, starts, weight, 7, [0, 3, 0, 12, 0, 5, 7]
-    for found, expected in zip(
-        point.stack(*arguments), Point.stack(point, *arguments), strict=True
-    ):
+    data, theta, p = as_data(us, ys), model.coordinates(), len(model.params)
+    data = data.without_first(model.dead_time(initial))
+    model = model.frozen(data, initial, True)
+    n, starts = model.at(theta, initial).states, None
+    if n:
+        starts = np.zeros((len(us), n, 1 + p + n))
+        starts[..., 0], starts[..., 1 + p :] = rng.normal(size=(len(us), n)), np.eye(n)
+    weight = ModelWeight(model, initial, starts[..., 0].copy() if n else None)
+    loss = Loss(criterion, weight if criterion is Criterion.OE_WQPEM else None)
+    fused = model.evaluator(data.experiments, initial, loss, max(data.lengths))
+    each = PointEvaluator(lambda x, lanes: model.at(x, initial, lanes), data.experiments, loss)
+    sums = (one.sums(theta, np.eye(p), starts, None) for one in (fused, each))
+    for found, expected in zip(*sums, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-9 * np.abs(expected).max())
 
 
-def test_a_noise_that_began_at_rest_is_stationary_in_the_rest_of_a_record():
-    experiments = as_data(*pieces(BOX_JENKINS, 2, 20)).experiments
-    at_rest = linear(Noise(Param("var", 0.3), COLOUR, initial="zero"))
-    points = [model.at(model.theta(), "estimate") for model in (at_rest, BOX_JENKINS)]
-    found = points[0].stack(experiments, Criterion.OL_WQPEM, since=[0, 20]).sums.ravel()
-    expected = [
-        p.sums(e, Criterion.OL_WQPEM).value for p, e in zip(points, experiments, strict=True)
-    ]
-    np.testing.assert_allclose(found, expected)
+def test_a_noise_that_began_at_rest_is_stationary_in_the_second_half_of_a_record():
+    model = linear(Noise(Param("var", 0.3), COLOUR, initial="zero"))
+    records = Records.of(model, as_data(*pieces(BOX_JENKINS, 10, 20)), "estimate")
+    model = model.frozen(records.data, "estimate", True)
+    sums = evaluator(model, records, Loss(Criterion.OL_WQPEM), PLAIN.workers).sums(
+        model.coordinates(), np.empty((5, 0)), np.zeros((30, 1, 1)), None
+    )
+    for (_, first, end), piece, found in zip(records.spans, records.pieces, sums, strict=True):
+        errors = piece.y[:, 0] - lfilter([0.5], [1, -0.8], piece.u[:, 0])
+        stationary = toeplitz(0.6 ** np.arange(end - first))
+        root = np.tril(stationary)
+        sigma = 0.3 * (stationary / (1 - 0.6**2) if first else root @ root.T)
+        expected = errors @ np.linalg.solve(sigma, errors) + np.linalg.slogdet(sigma)[1]
+        assert found[0, 0] == pytest.approx(expected)

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 from lpem import Param, Simulator
-from lpem.signals import as_data
+from lpem.data.signals import as_data
 
 U = np.random.default_rng(0).normal(size=60)
 
@@ -20,7 +20,7 @@ def test_the_moments_of_the_papers_model_are_its_closed_forms():
 
 
 def test_chunks_add_up_to_the_moments_of_all_realisations(monkeypatch):
-    monkeypatch.setattr("lpem.models.simulator._CHUNK", 1000)
+    monkeypatch.setattr("lpem.models.general.simulator._CHUNK", 1000)
     chunks = []
 
     def fn(u, p, rng, size):
@@ -54,7 +54,7 @@ def test_the_scale_of_additive_noise_is_not_taken_for_part_of_the_mean():
         return p["a"] * u + p["s"] * rng.laplace(size=(size, len(u)))
 
     model = Simulator(fn, [Param("a", 1.0), Param("s", 1.0)])
-    assert model.with_noise_only(as_data(U, U), "zero").noise_only.tolist() == [False, True]
+    assert model.with_noise_only(as_data(U, U), "zero").roles.noise_only.tolist() == [False, True]
 
 
 @pytest.mark.parametrize(

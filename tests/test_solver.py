@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import lsq_linear
 
-from lpem.estimators.solving.solver import SOLVERS, Linearisation, solve
-from lpem.models.point import Infeasible
+from lpem.errors import Infeasible
+from lpem.solve.solver import SOLVERS, Linearisation, solve
 
 
 def run(rows, start, lower=-np.inf, upper=np.inf, **options):
-    def evaluate(theta):
+    def evaluate(theta, *_):
         r, J = rows(theta)
         Q, R = np.linalg.qr(J)
         return Linearisation(float(r @ r), Q.T @ r, R)
@@ -29,7 +29,7 @@ def rosenbrock(x):
 def test_zero_residual_problem_is_solved_to_rounding_in_any_units(scale):
     solution = run(lambda x: [scale * a for a in rosenbrock(x)], [-1.2, 1])
     assert solution.converged
-    np.testing.assert_allclose(solution.theta, 1, rtol=1e-12)
+    np.testing.assert_allclose(solution.at.x, 1, rtol=1e-12)
 
 
 def test_iteration_limit_is_not_convergence():
@@ -59,16 +59,23 @@ def test_bounds_give_the_bounded_least_squares_solution(seed, p):
     y = J @ rng.normal(size=p) + rng.normal(size=40)
     solution = run(lambda x: (J @ x - y, J), rng.integers(0, 2, p), 0.0, 1.0)
     assert solution.converged
-    np.testing.assert_allclose(solution.theta, lsq_linear(J, y, (0, 1), "bvls").x, atol=1e-3)
+    np.testing.assert_allclose(solution.at.x, lsq_linear(J, y, (0, 1), "bvls").x, atol=1e-3)
 
 
-def test_a_free_gain_gets_no_steps():
+def test_no_step_strays_along_a_free_gain():
     rng = np.random.default_rng(0)
     u = rng.normal(size=200)
     y = 3 * u + rng.normal(size=200)
-    solution = run(lambda x: (x[0] * x[1] * u - y, np.outer(u, x[::-1])), [1, 1])
+    trials = []
+
+    def rows(x):
+        trials.append(x.copy())
+        return x[0] * x[1] * u - y, np.outer(u, x[::-1])
+
+    solution = run(rows, [1, 1])
     assert solution.converged
-    np.testing.assert_allclose(solution.theta, np.sqrt(u @ y / (u @ u)), rtol=1e-4)
+    assert solution.at.x.prod() == pytest.approx(u @ y / (u @ u), rel=1e-4)
+    assert np.min(trials) >= 1 and np.max(trials) < 3
 
 
 def test_minimum_where_the_jacobian_loses_rank_converges():
@@ -95,14 +102,14 @@ def test_table_noise_in_the_criterion_is_not_a_failure():
 
     solution = run(rows, [3.0], tolerance=1e-14)
     assert solution.converged
-    assert solution.theta[0] == pytest.approx(1, abs=0.01)
+    assert solution.at.x[0] == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("start", [1e-12, 1e-6, 1e3])
 def test_fisher_scoring_finds_a_variance_through_negative_values(start):
     e = 1e-3 * np.random.default_rng(3).normal(size=500)
 
-    def evaluate(theta):
+    def evaluate(theta, *_):
         if theta[0] <= 0:
             raise Infeasible
         n, ratio = len(e), e @ e / theta[0]
@@ -112,7 +119,7 @@ def test_fisher_scoring_finds_a_variance_through_negative_values(start):
     bounds = np.zeros(1), np.full(1, np.inf)
     solution = solve(evaluate, np.array([start]), *bounds, samples=500, likelihood=True)
     assert solution.converged
-    assert solution.theta[0] == pytest.approx(np.mean(e**2), rel=1e-4)
+    assert solution.at.x[0] == pytest.approx(np.mean(e**2), rel=1e-4)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -121,7 +128,7 @@ def test_a_gradient_that_leads_nowhere_ends_as_a_failure(solver):
     solution = run(lambda x: (np.full(50, 1 + abs(x[0])), ones), [0.0], solver=solver)
     assert not solution.converged
     assert "no step lowers" in solution.message
-    assert solution.theta[0] == 0
+    assert solution.at.x[0] == 0
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -134,7 +141,7 @@ def test_a_trial_that_is_not_finite_shortens_the_step(solver, spoilt):
 
     solution = run(rows, [-3.0], solver=solver)
     assert solution.converged
-    assert abs(solution.theta[0]) < 1e-6
+    assert abs(solution.at.x[0]) < 1e-6
 
 
 def test_a_start_that_is_not_finite_is_refused():
@@ -143,7 +150,7 @@ def test_a_start_that_is_not_finite_is_refused():
 
 
 def test_a_factor_may_change_its_height():
-    def evaluate(theta):
+    def evaluate(theta, *_):
         r, J = rosenbrock(theta)
         spare = int(theta[0] > 0)
         return Linearisation(float(r @ r), np.pad(r, (0, spare)), np.pad(J, ((0, spare), (0, 0))))
@@ -151,16 +158,16 @@ def test_a_factor_may_change_its_height():
     free = np.full(2, np.inf)
     solution = solve(evaluate, np.array([-1.2, 1]), -free, free, samples=2)
     assert solution.converged
-    np.testing.assert_allclose(solution.theta, 1, rtol=1e-12)
+    np.testing.assert_allclose(solution.at.x, 1, rtol=1e-12)
 
 
 def test_a_search_ends_where_the_step_promises_more_than_the_value():
     calls = []
 
-    def evaluate(theta):
+    def evaluate(theta, *_):
         calls.append(theta)
         assert len(calls) < 1000
         return Linearisation(1 + theta @ theta, np.array([2.0]), np.eye(1))
 
     solution = solve(evaluate, np.zeros(1), np.array([-np.inf]), np.array([np.inf]))
-    assert solution.theta == 0
+    assert solution.at.x == 0

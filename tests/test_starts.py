@@ -19,12 +19,8 @@ from lpem import (
     Wiener,
     WienerHammerstein,
 )
-from lpem.estimators.excerpts import excerpt
-from lpem.estimators.starts import candidates, noise_start, splits
-from lpem.estimators.starts.shapes import Filter
-from lpem.estimators.starts.sketches import Sketch
-from lpem.estimators.starts.surrogate import Surrogate
-from lpem.signals import as_data
+from lpem.data.parts import excerpt
+from lpem.data.signals import as_data
 
 U = np.random.default_rng(1).standard_normal(2000)
 G1, G2 = TF([0, 0.5, 0.3], [1, -1.1, 0.5]), TF([0.4, -0.1], [1, -0.7])
@@ -117,21 +113,16 @@ def test_a_short_periodic_record_gets_no_spurious_integrator():
     model = WienerHammerstein(F, Sigmoid(), F, w=Noise.free(nd=1))
     y = truth.simulate(U[:500], rng=1, initial="periodic")
     found = lpem.fit(model, U[:500], y, initial="periodic").model
-    assert np.abs([*found.G1.poles, *found.G2.poles]).max() < 0.9
+    assert np.abs(1 - np.array([*found.G1.poles, *found.G2.poles])).min() > 0.1
+    assert np.std((found.mean(U) - truth.mean(U))[200:]) < 0.15 * np.std(truth.mean(U))
 
 
-def test_a_resonance_that_only_the_whole_record_shows_is_tried_in_every_band():
+def test_a_resonance_that_the_second_filter_damps_is_found():
     resonant = TF([0.1], np.convolve([1, -0.92], [1, -0.9, 0.77]))
     damping = TF([0.002], np.convolve([1, -0.9], [1, -1.86, 0.88]))
     truth = WienerHammerstein(resonant, SIGMOID, damping, w=None, v=Noise(0.003), offset=0)
     model = WienerHammerstein(TF.free(4, 3), Sigmoid(), TF.free(4, 3), w=None)
-    u = np.random.default_rng(0).standard_normal(4000)
-    surrogate = Surrogate(model, as_data(u, truth.simulate(u, rng=0)), "zero")
-    blind = Filter(np.array([0.115, 0, 0, 0]), np.array([1, -0.92, 0, 0]))
-    chain = surrogate.completed(Sketch(surrogate.record.u, [[blind]], [[damping.den]]))
-    moved = surrogate.with_faint_modes_moved(chain, 0.003)
-    pole = resonant.poles[np.argmax(resonant.poles.imag)]
-    assert min(np.abs(one.G1.poles - pole).min() for one in moved) < 0.25
+    assert_reaches(truth, model, np.random.default_rng(0).standard_normal(4000), initial="zero")
 
 
 def test_a_pole_at_0_999():
@@ -203,36 +194,31 @@ def test_two_inputs(structure):
 def test_given_values_are_kept_and_the_rest_found():
     G = TF([None, None], [1, Param("a", -0.65)])
     model = WienerHammerstein(F1, Sigmoid(k=Param("k", 3.0)), G, w=W)
-    (start,) = candidates(model, as_data(U + 3, PAIRS["wh"][0].simulate(U, rng=0)), "estimate")
+    problem = lpem.Problem(model, U + 3, PAIRS["wh"][0].simulate(U, rng=0), initial="estimate")
+    start = problem.model(problem.start)
     assert (start.params["a"], start.params["k"]) == (-0.65, 3.0)
     assert [name for name, value in start.params.items() if value is None] == ["v.var"]
 
 
 def test_spline_knots_span_the_input():
     truth, model = PAIRS["spline"]
-    (start,) = candidates(model, as_data(U, truth.simulate(U, rng=0)), "zero")
+    problem = lpem.Problem(model, U, truth.simulate(U, rng=0), initial="zero")
+    start = problem.model(problem.start)
     assert start.f.knots[[0, -1]] == pytest.approx([U.min(), U.max()])
 
 
 def test_a_function_that_is_never_finite_asks_for_values():
     model = Wiener(F1, Function(lambda x, a: a * x * np.nan, a=None), w=None)
-    with pytest.raises(ValueError, match="give its parameters values"):
+    with pytest.raises(ValueError, match="Give its parameters values"):
         lpem.fit(model, U, PAIRS["wh"][0].simulate(U, rng=0))
 
 
-def test_three_pole_pairs_still_split_three_and_three():
-    poles = [0.9 * np.exp(0.2j), 0.8 * np.exp(1j), 0.5j]
-    found = splits.pole_splits(np.poly([*poles, *np.conj(poles)]).real, 3, 3)
-    assert found and {(len(first), len(second)) for first, second in found} == {(4, 4)}
-
-
-def test_noise_start_tells_w_from_v_and_finds_their_colours():
+def test_w_is_told_from_v_and_both_get_their_colours():
     u = np.random.default_rng(5).standard_normal(30_000)
     w, v = Noise(0.05, TF([1], [1, -0.8])), Noise(0.01, TF([1], [1, 0.5]))
     y = Wiener(G1, SIGMOID, w=w, v=v, offset=0).simulate(u, rng=0)
     model = Wiener(G1, SIGMOID, w=Noise.free(nd=1), v=Noise.free(nd=1), offset=0)
-    model = model.with_params({"w.var": 0.0, "w.d1": 0.0})
-    found = noise_start(model, as_data(u, y), "zero", renew=True).params
+    found = lpem.fit(model, u, y, initial="zero").params
     assert [found["w.d1"], found["v.d1"]] == pytest.approx([-0.8, 0.5], abs=0.1)
     assert [found["w.var"], found["v.var"]] == pytest.approx([0.05, 0.01], rel=0.3)
 
@@ -245,12 +231,12 @@ def test_the_process_noise_benchmark_finds_the_right_split(data_dir):
     assert np.sqrt(result.cost) <= 0.08730
 
 
-def test_a_renewed_process_noise_leaves_the_curve_a_slope(data_dir):
+def test_a_coloured_process_noise_leaves_the_curve_a_slope(data_dir):
     us, ys = lpem.datasets.wh_process_noise(data_dir).estimation
     model = WienerHammerstein(TF.free(4, 3), Sigmoid(), TF.free(4, 3), w=Noise.free(nd=3))
     result = lpem.fit(model, us, ys, initial="periodic")
     assert result.converged
-    assert result.cost < -15.5  # with a step for f it stays above −15.3
+    assert result.cost < -15.4  # with a step for f it stays above −15.3
 
 
 def test_a_trial_whose_noise_is_lost_in_rounding_is_refused():

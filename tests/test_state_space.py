@@ -9,8 +9,8 @@ from scipy import LowLevelCallable
 from scipy.linalg import block_diag
 
 from lpem import Moments, Param, StateSpace
-from lpem.models.ensemble.lattice import MULTIPLIERS, lattice
-from lpem.signals import as_data
+from lpem.data.signals import as_data
+from lpem.models.general.ensemble.lattice import MULTIPLIERS, lattice
 
 A, C = np.array([[0.6, 0.3], [-0.2, 0.5]]), np.array([[1, 0], [0.5, 1]])
 Q, R = np.array([[1, 0.4], [0.4, 0.5]]), np.array([[0.3, -0.1], [-0.1, 0.2]])
@@ -107,14 +107,16 @@ def test_variances_that_the_mean_lacks_are_found():
     params, data = [paper.THETA], as_data(*paper.record(200))
     for g, in_mean in (paper.g, True), (lambda x, u, p: x, False):
         model = StateSpace(paper.f, g, Param("q", 1), Param("r", 1), params=params)
-        assert model.with_noise_only(data, "zero").noise_only.tolist() == [False, not in_mean, True]
+        roles = model.with_noise_only(data, "zero").roles
+        assert roles.noise_only.tolist() == [False, not in_mean, True]
 
 
 def test_a_frozen_point_survives_pickling_and_gives_experiments_their_own_draws():
     u, y = paper.record(50)
     data, theta = as_data([u, u], [y, y + 1]), np.array([0.7])
-    frozen = paper.state_space().frozen(theta, data, "zero")
-    assert frozen.frozen(theta, data, "zero") is frozen
+    draft = paper.state_space().with_coordinates(theta).frozen(data, "zero", True)
+    frozen = draft.frozen(data, "zero", True)
+    assert frozen.frozen(data, "zero", True) is frozen
     point = frozen.at(theta, "zero")
     first, second = (point.mean(experiment).value for experiment in data)
     assert 0 < np.abs(first - second).max() < 0.5
@@ -151,3 +153,18 @@ def test_a_faulty_function_is_named_with_the_sample(f, g, message):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         StateSpace(paper.f, paper.g, **{"Q": 1, "R": 1, **options})
+
+
+@pytest.mark.parametrize("name", ["f", "g"])
+def test_a_compiled_function_that_writes_nothing_is_an_error(name):
+    pointer = ctypes.POINTER(ctypes.c_double)
+
+    @ctypes.CFUNCTYPE(None, *[pointer] * 4, ctypes.c_int, ctypes.c_void_p)
+    def gives_up(out, x, u, p, size, user_data):
+        if u[0] < 5:
+            np.ctypeslib.as_array(out, (size,))[:] = 0.5
+
+    functions = {"f": paper.f, "g": paper.g, name: LowLevelCallable(gives_up)}
+    model = StateSpace(**functions, Q=1.0, R=0.1, params=[paper.THETA])
+    with pytest.raises(ValueError, match=f"{name} .*sample 7"):
+        model.mean(np.r_[np.zeros(7), 9.0, np.zeros(3)])

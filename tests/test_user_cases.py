@@ -253,7 +253,7 @@ def test_a_slow_pole_is_found_also_from_an_unstable_guess(method, guess):
     assert result.params["a"] == pytest.approx(-0.999, abs=2e-5)
 
 
-@pytest.mark.parametrize("seed", [0, 2, 4, 6, 8, 9])
+@pytest.mark.parametrize("seed", range(7))
 def test_a_slow_pole_is_found_in_a_short_record_that_starts_in_a_saturation(seed):
     truth = lpem.Wiener(TF([0.03], [1, -0.999]), Sigmoid(2, 2, 0.1), w=Noise(0.05), v=Noise(0.002))
     u = np.random.default_rng(seed).standard_normal(1500)
@@ -403,7 +403,7 @@ def test_the_iteration_limit_gives_a_warning_and_the_best_point(structure, metho
     y = _wrapped(structure, _g()).simulate(u, rng=1)
     model = _wrapped(structure, TF([Param("b0", 0.1), 0.3], [1, Param("a", 0.5)]))
     with pytest.warns(lpem.ConvergenceWarning, match="max_iter=1"):
-        result = lpem.fit(model, u, y, method=method, max_iter=1)
+        result = lpem.fit(model, u, y, method=method, max_iter=1, tolerance=1e-12)
     assert not result.converged
     assert "NOT CONVERGED" in result.summary()
     assert np.std(y - result.model.mean(u)) < np.std(y - model.mean(u))

@@ -7,8 +7,10 @@ from numpy.testing import assert_allclose
 
 import lpem
 from lpem import TF, Noise, Polynomial
-from lpem.models.closed_form.form import make_form
-from lpem.signals import as_data
+from lpem.data.signals import as_data
+from lpem.models.chain.form import make_form
+from lpem.models.loss import Loss
+from lpem.models.point import Criterion
 
 G, F = TF([0.5, 0.3], [1, -0.6]), Polynomial([0, 1, 0.5, -0.2])
 FAST = TF([1, 0.5, 0.2])  # its correlation ends after two lags
@@ -24,9 +26,9 @@ MODELS = {
 }
 
 
-def banded(model, exact, band, directions=None):
+def banded(model, exact, band):
     form = make_form(model.layout.w.order, exact, band, 3, False)
-    return model._copy(form=form).at(model.theta(), "zero", directions)
+    return model._copy(form=form)
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
@@ -37,7 +39,8 @@ def test_any_band_that_holds_the_correlation_is_exact(model, exact, band):
     y = model.simulate(u, rng=0)
     y[rng.random(y.shape) < 0.2] = np.nan
     (experiment,) = as_data(u, y)
-    point, (mean, sigma) = banded(model, exact, band), moments(model, u)
+    point = banded(model, exact, band).at(model.theta(), "zero")
+    mean, sigma = moments(model, u)
     assert_allclose(point.covariance(experiment), sigma, atol=1e-10)
     for steps in (1, 4):
         found = point.predict(experiment, (experiment.y - mean)[..., None], steps=steps)
@@ -45,8 +48,10 @@ def test_any_band_that_holds_the_correlation_is_exact(model, exact, band):
         assert_allclose(mean + found.predicted[..., 0], want, atol=1e-9)
 
     free = all_free(model)
-    lanes = np.eye(len(free.parameters))
-    found, lifted = (
-        banded(free, *form, lanes).sums(experiment, 3) for form in [(exact, band), (3, 0)]
-    )
-    assert_allclose(found.gradient, lifted.gradient, rtol=1e-7, atol=1e-9)
+
+    def gradient(*form):
+        loss, theta = Loss(Criterion.OL_WQPEM), free.theta()
+        evaluator = banded(free, *form).evaluator([experiment], "zero", loss, len(u))
+        return evaluator.sums(theta, np.eye(len(theta)), None, None)[0, 0, 1:]
+
+    assert_allclose(gradient(exact, band), gradient(3, 0), rtol=1e-7, atol=1e-9)

@@ -47,7 +47,7 @@ class Plant(NamedTuple):
 
 
 def random_plant(rng, order, tau, integrator=False):
-    """Its slowest time constant is `tau` samples, and each mode has a share in the step response."""
+    """Its slowest time constant is `tau` samples, and each mode shows in the step response."""
     rates, weights, speed = [], [], 1 / tau
     while len(rates) < order:
         weight = rng.uniform(0.4, 1) * (1 if not rates or rng.random() < 0.6 else -0.7)
@@ -148,7 +148,9 @@ def random_curve(rng):
 
 
 def block(rng):
-    structure = str(rng.choice(["Wiener", "Hammerstein", "Wiener-Hammerstein", "Hammerstein-Wiener"]))
+    structure = str(
+        rng.choice(["Wiener", "Hammerstein", "Wiener-Hammerstein", "Hammerstein-Wiener"])
+    )
     # A static curve on the input shows only if the input takes many levels.
     inputs = INPUTS[:1] + INPUTS[4 if structure.startswith("H") else 3 :]
     tau, u, past, classes = experiment(rng, 300, inputs)
@@ -166,7 +168,9 @@ def block(rng):
         w = Noise.free(nd=int(bool(pole) and not wrong)) if sigma else None
         nodes = np.linspace(-6, 6, 121)
         weights = np.exp(-(nodes**2) / 2) / np.exp(-(nodes**2) / 2).sum()
-        mean = sum(weight * f(x + sigma * node) for node, weight in zip(nodes, weights, strict=True))
+        mean = sum(
+            weight * f(x + sigma * node) for node, weight in zip(nodes, weights, strict=True)
+        )
         y, truth = f(x + sigma * coloured(rng, len(x), pole)), G1.denominator("G")
         classes += ["wrong noise model"] * wrong + ["process noise"] * bool(sigma)
         if structure == "Wiener":

@@ -3,7 +3,7 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is imported on first use. __init__.pyi lists the same names for type checkers.
 _EXPORTS = {
@@ -13,19 +13,19 @@ _EXPORTS = {
     "blocks.param": ["Param"],
     "blocks.tf": ["TF"],
     "equivalents": ["bla"],
-    "estimators.curve": ["check_jacobian"],
-    "estimators.nonparametric": ["frequency_response"],
+    "models.curve.model": ["check_jacobian"],
+    "models.linear.nonparametric": ["frequency_response"],
     "fitting": ["fit"],
     "io.reading": ["read"],
     "models.likelihood.hidden": ["Degenerate"],
-    "models.linear": ["armax", "arx", "bj", "oe"],
-    "models.moments": ["Moments"],
-    "models.simulator": ["Simulator"],
-    "models.state_space": ["StateSpace"],
-    "models.structures": ["Hammerstein", "HammersteinWiener", "Wiener", "WienerHammerstein"],
+    "models.linear.model": ["armax", "arx", "bj", "oe"],
+    "models.general.moments": ["Moments"],
+    "models.general.simulator": ["Simulator"],
+    "models.general.state_space": ["StateSpace"],
+    "models.chain.structures": ["Hammerstein", "HammersteinWiener", "Wiener", "WienerHammerstein"],
     "problem": ["Problem"],
-    "regression": ["nls"],
-    "result": ["ConvergenceWarning", "Result", "load"],
+    "regression.fitting": ["nls"],
+    "report.result": ["ConvergenceWarning", "Result", "load"],
     "selection": ["select"],
     "streaming": ["Predictor", "get_include", "stream_kernel"],
 }

@@ -5,19 +5,19 @@ from lpem.blocks.nonlinear import DeadZone, Function, Polynomial, Saturation, Si
 from lpem.blocks.param import Param
 from lpem.blocks.tf import TF
 from lpem.equivalents import bla
-from lpem.estimators.curve import check_jacobian
-from lpem.estimators.nonparametric import frequency_response
 from lpem.fitting import fit
 from lpem.io.reading import read
+from lpem.models.chain.structures import Hammerstein, HammersteinWiener, Wiener, WienerHammerstein
+from lpem.models.curve.model import check_jacobian
+from lpem.models.general.moments import Moments
+from lpem.models.general.simulator import Simulator
+from lpem.models.general.state_space import StateSpace
 from lpem.models.likelihood.hidden import Degenerate
-from lpem.models.linear import armax, arx, bj, oe
-from lpem.models.moments import Moments
-from lpem.models.simulator import Simulator
-from lpem.models.state_space import StateSpace
-from lpem.models.structures import Hammerstein, HammersteinWiener, Wiener, WienerHammerstein
+from lpem.models.linear.model import armax, arx, bj, oe
+from lpem.models.linear.nonparametric import frequency_response
 from lpem.problem import Problem
-from lpem.regression import nls
-from lpem.result import ConvergenceWarning, Result, load
+from lpem.regression.fitting import nls
+from lpem.report.result import ConvergenceWarning, Result, load
 from lpem.selection import select
 from lpem.streaming import Predictor, get_include, stream_kernel
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,11 @@ import numpy as np
 
 from lpem import checks
 from lpem.checks import refuse_unknown
-from lpem.fitting import finished, fit, prepared
+from lpem.data.progress import Progress
+from lpem.data.workers import Workers
+from lpem.fitting import fit, fitted
 from lpem.models.base import Model
-from lpem.parallel import Workers
-from lpem.progress import Progress
-from lpem.result import ConvergenceWarning, Result
-from lpem.signals import as_data
+from lpem.report.result import ConvergenceWarning, Result
 
 _TASKS = 4096  # the most that an executor gets
 
@@ -80,11 +78,11 @@ def fit_many(
     batches = [records[i : i + size] for i in range(0, len(records), size)]
     results: list[Result] = []
     with Workers(workers, executor) as pool, Progress(progress) as bar, _Leash() as leash:
-        tasks = (partial(_fit_each, model, one, leash, executor is None) for one in batches)
+        tasks = (partial(_fit_each, model, one, leash) for one in batches)
         for outcomes, batch in zip(pool.each(tasks), batches, strict=True):
             lost = [outcomes] * len(batch) if isinstance(outcomes, Exception) else outcomes
-            for outcome, (u, y, _) in zip(lost, batch, strict=True):
-                results.append(_received(outcome, model, u, y, options.get("method", "auto")))
+            for outcome in lost:
+                results.append(_received(outcome, model, options.get("method", "auto")))
             bar.update(f"{len(results)} of {len(records)} fits", len(results) / len(records))
     if results and all(result.error for result in results):
         raise results[0].error  # type: ignore[misc]
@@ -117,27 +115,20 @@ def _records(us: Any, ys: Any, options: dict[str, Any]) -> list[tuple[Any, Any, 
 
 
 def _fit_each(
-    model: Model, records: Sequence[tuple[Any, Any, dict[str, Any]]], leash: _Leash, local: bool
+    model: Model, records: Sequence[tuple[Any, Any, dict[str, Any]]], leash: _Leash
 ) -> list[Result | Exception]:
     outcomes: list[Result | Exception] = []
     for u, y, options in records:
         try:
-            estimate = finished(prepared(model, u, y, progress=leash, **options))
-            result = Result.of(estimate)
-            whole = estimate.data.observed == sum(e.y.size for e in estimate.data)
-            if whole and not local:  # the caller has the data, unless the fit left some out
-                result.estimate = replace(estimate, data=None)  # type: ignore[arg-type]
-            outcomes.append(result)
+            outcomes.append(fitted(model, u, y, Workers(), leash, **options))
         except Exception as error:
             outcomes.append(error)
     return outcomes
 
 
-def _received(outcome: Result | Exception, model: Model, u: Any, y: Any, method: str) -> Result:
+def _received(outcome: Result | Exception, model: Model, method: str) -> Result:
     if isinstance(outcome, Exception):
         message = f"failed with {type(outcome).__name__}: {outcome}"
         params = dict.fromkeys(model.parameters.names, math.nan)
         return Result(None, params, method, False, message, 0, math.nan, 0, error=outcome)
-    if outcome.estimate is not None and outcome.estimate.data is None:
-        outcome.estimate = replace(outcome.estimate, data=as_data(u, y))
     return outcome

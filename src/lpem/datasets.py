@@ -31,7 +31,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from lpem.signals import Array, check_choice
+from lpem.data.signals import Array, check_choice
 
 Folder: TypeAlias = str | PathLike[str]
 

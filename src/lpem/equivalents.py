@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from lpem.fitting import fit
-from lpem.models.linear import bj, oe
-from lpem.result import Result
+from lpem.models.linear.model import bj, oe
+from lpem.report.result import Result
 
 
 def bla(
@@ -35,6 +35,6 @@ def bla(
     if u is None:
         raise ValueError("u is None, but a linear approximation maps an input to y")
     model = bj(nb, nc, nd, nf, nk)
-    if not any(model.output_orders(i).nc + model.output_orders(i).nd for i in range(model.ny)):
+    if model.structure.v[0].white:
         model, options = oe(nb, nf, nk), {"method": "oe-qpem", **options}
     return fit(model, u, y, **options)

@@ -17,3 +17,8 @@ class NotPositiveDefinite(Infeasible):
             f"the covariance is not positive definite at sample {self.sample}: the outputs before "
             "it leave no variance there. Does the model lack measurement noise?"
         )
+
+
+def unstable(what: str) -> Infeasible:
+    """The error for a filter that must be stable."""
+    return Infeasible(f"{what} is unstable: it has a pole on or outside the unit circle")

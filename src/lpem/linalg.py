@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lpem._core import ldl as kernel
+from lpem.data.signals import Array, as_real, check_count
 from lpem.errors import NotPositiveDefinite
-from lpem.signals import Array, as_real, check_count
 
 __all__ = ["NotPositiveDefinite", "ldl"]
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from lpem import checks
+from lpem.data.signals import Array, as_real, check_choice
 from lpem.errors import Infeasible
 from lpem.estimators import pem
-from lpem.estimators.roles import with_theta
-from lpem.fitting import prepared
+from lpem.estimators.estimate import Estimate, Options
+from lpem.estimators.methods import resolved
 from lpem.models.base import Model
-from lpem.models.point import Criterion, Point, Rows
-from lpem.signals import Array, as_real, check_choice
+from lpem.models.point import Criterion
+from lpem.models.records import Records
+from lpem.models.search import PLAIN, Settings, evaluator, minimise
 
 _CRITERIA = {criterion.method: criterion for criterion in Criterion}
 _HEADROOM = 30.0  # by how much the mean of log λ may fall below its value at the start
@@ -66,16 +69,32 @@ class Problem:
         prefilter: Any = None,
     ) -> None:
         criterion = _CRITERIA[check_choice(method, "method", _CRITERIA)]
-        estimate = prepared(
-            model, u, y, method=method, initial=initial, weight=weight,
-            regularization=regularization, prefilter=prefilter,
-        )  # fmt: skip
-        estimate, self._basis, weighting = pem.start_of(estimate, criterion)
-        self._objective = estimate.objective(criterion, weighting)
-        self._theta, self._searched = estimate.theta, self._basis.any(axis=1)
-        states = np.array(self._objective.best_starts(self._theta))
-        parameters, free = estimate.model.parameters, np.full(states.size, np.inf)
-        self._model, self._shape = estimate.model, states.shape
+        model, data, initial = checks.problem(model, u, y, initial)
+        penalty = checks.as_penalty(regularization, model)
+        weight, prefilter = checks.as_weight(weight, data, initial), checks.as_prefilter(prefilter)
+        options = Options(Settings(penalty=penalty), None, weight, prefilter)
+        estimate = Estimate(model, data, initial, resolved(method, model, options), options)
+        model, loss, self._searched = pem.start_of(estimate, criterion)
+        model = model.in_plain_terms(data)[0]
+        # The start states are the most probable ones, as in `fit`.
+        found = minimise(
+            model, Records.of(model, data, initial, False), loss, self._searched & False, 1.0
+        )
+        self._model, records, self._likelihood = (
+            found.model,
+            found.records,
+            criterion is Criterion.OL_WQPEM,
+        )
+        self._evaluator = evaluator(self._model, records, loss, PLAIN.workers)
+        self._theta, self._data = self._model.parameters.values, records.data
+        self._basis = np.eye(len(self._theta))[:, self._searched]
+        self._penalty_matrix = np.empty((0, len(self._theta))) if penalty is None else penalty
+        states = np.empty((len(data), 0)) if records.starts is None else records.starts
+        parameters, free, self._shape = (
+            self._model.parameters,
+            np.full(states.size, np.inf),
+            states.shape,
+        )
         self.names = (
             *np.compress(self._searched, parameters.names).tolist(),
             *(f"state{i}_of_experiment{e}" for e, i in np.ndindex(states.shape)),
@@ -86,15 +105,14 @@ class Problem:
             np.concatenate([parameters.upper[self._searched], free]),
         )
         self._shift = 0.0
-        if self._objective.likelihood:
-            log_det = sum(_log_det(rows) for rows in self._rows(self.start, False))
-            self._shift = _HEADROOM * self._objective.samples - log_det
+        if self._likelihood:
+            self._shift = _HEADROOM * self._data.observed - self._log_det(self.start)
         r = self._residuals(self.start)
         self._refused = np.full(len(r), 1e4 * max(np.abs(r).max(), 1e-100))
 
     def model(self, x: Any) -> Model:
         """The model at x."""
-        return with_theta(self._model, self._split(x)[0])
+        return self._model.with_coordinates(self._split(x)[0])
 
     def residuals(self, x: Any) -> Array:
         """One for each output value, zero where it is missing, then any for the regularisation.
@@ -116,24 +134,19 @@ class Problem:
                 f"the Jacobian would have shape {shape}, over the limit of {MAX_JACOBIAN} entries; "
                 "use `value` and `gradient`"
             )
-        each = self._rows(x, True)
-        if len(each) == 1 and not self._objective.likelihood and each[0].r.size == shape[0]:
-            return each[0].J.reshape(shape)
-        J, first, log_det = np.zeros(shape), 0, 0.0
-        for index, rows in enumerate(each):
-            lanes, columns = rows.J, self._columns(index)
-            if self._objective.likelihood:
-                lanes, spread = np.split(lanes, 2, axis=1)  # ∂e/√λ and ∂log λ/√2
-                lanes = lanes - _errors(rows)[..., None] * spread / np.sqrt(2)
-                J[-1, columns] += np.sqrt(2) * spread.sum(axis=(0, 1))
-                log_det += _log_det(rows)
-            count = lanes.shape[0] * lanes.shape[1]
-            J[first : first + count, columns] = lanes.reshape(count, len(columns))
-            first += count
-        if (penalty := self._objective.penalty) is not None:
-            J[first : first + len(penalty), :p] = penalty @ self._basis
-        if self._objective.likelihood:
-            J[-1] /= 2 * np.sqrt(log_det + self._shift)
+        rows, ny = self._rows(x, True), self._data.ny
+        J, first, lanes = np.zeros(shape), 0, rows[:, :ny, 1:]
+        if self._likelihood:  # the rows are ∂e/√λ and ∂log λ/√2
+            lanes = lanes - rows[:, :ny, :1] * rows[:, ny:, 1:] / np.sqrt(2)
+        for index, length in enumerate(self._data.lengths):
+            own, columns = slice(first, first + length), self._columns(index)
+            J[first * ny : own.stop * ny, columns] = lanes[own].reshape(length * ny, len(columns))
+            if self._likelihood:
+                J[-1, columns] += rows[own, ny:, 1:].sum(axis=(0, 1))
+            first += length
+        J[first * ny : first * ny + len(self._penalty_matrix), :p] = self._penalty(x)[1]
+        if self._likelihood:
+            J[-1] /= np.sqrt(2 * (self._log_det(x) + self._shift))
         return J
 
     def value(self, x: Any) -> float:
@@ -164,41 +177,43 @@ class Problem:
         p, n = self._basis.shape[1], self._shape[1]
         return np.r_[:p, p + index * n : p + (index + 1) * n]
 
-    def _at(self, x: Any, lanes: bool) -> tuple[Point, Array | None]:
-        theta, starts = self._split(x)
-        objective, parameters = self._objective, self._model.parameters
+    def _at(self, x: Any, lanes: bool) -> tuple[Array, Array, Array | None]:
+        """The arguments of the evaluator."""
+        (theta, starts), parameters = self._split(x), self._model.parameters
         if ((theta < parameters.lower) | (theta > parameters.upper)).any():
             raise Infeasible("x is outside the bounds")
-        with np.errstate(all="ignore"):
-            point = objective.model.at(theta, objective.initial, self._basis if lanes else None)
-        return point, starts
+        directions, (count, n) = self._basis[:, : self._basis.shape[1] * lanes], self._shape
+        if starts is None:
+            return theta, directions, None
+        jets = np.zeros((count, n, 1 + directions.shape[1] + n * lanes))
+        jets[..., 0], jets[..., 1 + directions.shape[1] :] = starts, np.eye(n)[:, : n * lanes]
+        return theta, directions, jets
 
-    def _rows(self, x: Any, lanes: bool) -> list[Rows]:
-        (point, starts), errors = self._at(x, lanes), self._objective.errors
+    def _rows(self, x: Any, lanes: bool) -> Array:
+        """[r J] as (samples, series, 1 + lanes)."""
         with np.errstate(all="ignore"):
-            return [
-                errors.rows(point, i, e, None if starts is None else starts[i])
-                for i, e in enumerate(self._objective.data)
-            ]
+            return np.concatenate(
+                list(self._evaluator.rows(*self._at(x, lanes))), axis=2
+            ).transpose(2, 0, 1)
 
     def _penalty(self, x: Any) -> tuple[Array, Array]:
-        penalty = self._objective.penalty
-        penalty = np.empty((0, len(self._theta))) if penalty is None else penalty
-        return penalty @ np.nan_to_num(self._split(x)[0]), penalty @ self._basis
+        matrix = self._penalty_matrix
+        return matrix @ np.nan_to_num(self._split(x)[0]), matrix @ self._basis
+
+    def _log_det(self, x: Any) -> float:
+        errors, penalised = self._rows(x, False)[:, : self._data.ny], self._penalty(x)[0]
+        return self._sums(x, False)[0] - float(np.sum(errors**2) + penalised @ penalised)
 
     def _residuals(self, x: Any) -> Array:
-        each = self._rows(x, False)
-        if not self._objective.likelihood:
-            return np.concatenate([*(rows.r.ravel() for rows in each), self._penalty(x)[0]])
-        last = sum(map(_log_det, each)) + self._shift
-        errors = (_errors(rows).ravel() for rows in each)
-        return np.concatenate([*errors, self._penalty(x)[0], [last**0.5 if last > 0 else np.nan]])
+        parts = [self._rows(x, False)[:, : self._data.ny].ravel(), self._penalty(x)[0]]
+        if self._likelihood:
+            last = self._log_det(x) + self._shift
+            parts.append(np.array([last**0.5 if last > 0 else np.nan]))
+        return np.concatenate(parts)
 
     def _sums(self, x: Any, lanes: bool) -> tuple[float, Array, Array]:
-        point, starts = self._at(x, lanes)
-        experiments, errors = self._objective.data.experiments, self._objective.errors
         with np.errstate(all="ignore"):
-            each = errors.stack(point, np.arange(len(experiments)), experiments, starts).sums
+            each = self._evaluator.sums(*self._at(x, lanes), None)
         (r, J), size = self._penalty(x), len(self.start) * lanes
         gradient, gram = np.zeros(size), np.zeros((size, size))
         if lanes:
@@ -209,12 +224,3 @@ class Problem:
                 gradient[columns] += sums[0, 1:]
                 gram[np.ix_(columns, columns)] += sums[1:, 1:]
         return float(r @ r + each[:, 0, 0].sum()), gradient, gram
-
-
-def _errors(rows: Rows) -> Array:
-    """e/√λ: the first half of OL-WQPEM's rows."""
-    return rows.r[:, : rows.r.shape[1] // 2]
-
-
-def _log_det(rows: Rows) -> float:
-    return rows.value - float(np.sum(_errors(rows) ** 2))

@@ -8,10 +8,10 @@ from typing import Any
 
 from lpem import checks
 from lpem.checks import refuse_unknown
+from lpem.data.signals import check_choice
 from lpem.fitting import fit
 from lpem.models.base import Model
-from lpem.result import Result
-from lpem.signals import check_choice
+from lpem.report.result import Result
 
 
 def select(

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from lpem._core.stream import Stream
+from lpem.data.signals import Array, Data, Experiment, as_real, as_signal, check_choice
 from lpem.models import prediction
 from lpem.models.base import Model
-from lpem.models.chain import Chain
-from lpem.models.closed_form.point import ChainPoint, naming_the_sample
-from lpem.signals import Array, Data, Experiment, as_real, as_signal, check_choice
+from lpem.models.chain.model import Chain
 
 _MAX_HEAD = 2**16  # samples that are held to infer an unknown start
 # Each call infers that start anew for the first samples, and then only once the record has grown.
@@ -60,11 +59,7 @@ class Predictor:
         plain = isinstance(u, float) and isinstance(y, float) and math.isfinite(u + y)
         settled = self._stream is not None and not self._head
         if plain and settled and self._model.nu == self._model.ny == 1:
-            try:
-                return self._stream.step(u, y)  # type: ignore[union-attr]
-            except Exception:  # a context manager would take longer than the step
-                with naming_the_sample():
-                    raise
+            return self._stream.step(u, y)  # type: ignore[union-attr]
         return self._run(u, y, True)
 
     def peek(self, u: Any = None) -> tuple[Any, Any]:
@@ -85,14 +80,13 @@ class Predictor:
             given[0][0] if nu else np.empty((samples, 0)),
             given[-1][0] if keep else np.full((samples, ny), np.nan),
         )
-        with naming_the_sample():
-            if self._stream is None or (keep and self._head and samples > self._patience):
-                mean, var = self._begin(piece, keep)
-            else:
-                _, mean, var = self._stream(piece.u, piece.y, keep)
-                if keep and self._head:
-                    self._head.append(Experiment(piece.u.copy(), piece.y.copy()))
-                    self._patience -= samples
+        if self._stream is None or (keep and self._head and samples > self._patience):
+            mean, var = self._begin(piece, keep)
+        else:
+            _, mean, var = self._stream(piece.u, piece.y, keep)
+            if keep and self._head:
+                self._head.append(Experiment(piece.u.copy(), piece.y.copy()))
+                self._patience -= samples
         if ny == 1:
             return (mean.item(), var.item()) if single else (mean[:, 0], var[:, 0, 0])
         return (mean[0], var[0]) if single else (mean, var)
@@ -132,7 +126,7 @@ def stream_kernel(model: Model, *, initial: str = "zero") -> Stream:
     """
     chain = _chain(model)
     check_choice(initial, "initial", ("zero", "estimate"))
-    return ChainPoint(chain, chain.theta(), initial, None).stream(None)
+    return chain.at(chain.coordinates(), initial).stream(None)
 
 
 def get_include() -> str:

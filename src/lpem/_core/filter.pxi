@@ -1,7 +1,9 @@
 # A linear filter on jets, in the transposed direct form of scipy.signal.lfilter:
 #
-#     y = b₀x + z₀,   zᵢ ← zᵢ₊₁ + bᵢ₊₁x − aᵢ₊₁y
+#     y = b₀x + z₀,   zᵢ ← γzᵢ + zᵢ₊₁ + bᵢ₊₁x − aᵢ₊₁y
 #
+# b and a are in descending powers of q − γ. With the centre γ = 0 they are lfilter's. With γ = 1
+# they are those of the δ operator, which keep their digits when the poles crowd round 1.
 # The lanes obey the same recursion, driven by db·x − da·y.
 
 cdef enum:
@@ -12,6 +14,7 @@ cdef struct Filter:
     int order
     int stride       # of every jet below
     int source, target
+    double centre
     double* b        # order + 1 jets
     double* a
     double* z        # order jets
@@ -20,9 +23,9 @@ cdef struct Filter:
 
 
 cdef int make_filter(
-    Filter* f, Arena arena, double* b, double* a, int order, int stride, int chunk
+    Filter* f, Arena arena, double* b, double* a, int order, double centre, int stride, int chunk
 ) except -1:
-    f.order, f.stride, f.b, f.a = order, stride, b, a
+    f.order, f.centre, f.stride, f.b, f.a = order, centre, stride, b, a
     f.z = arena.take(order * stride)
     f.values = arena.take(chunk)
     f.work = arena.take((order + 1) * WIDTH) if order > IN_REGISTERS else NULL
@@ -34,7 +37,7 @@ cdef inline void filter_values(
 ) noexcept nogil:
     cdef int t, i
     cdef Py_ssize_t s = f.stride
-    cdef double xt, head, lead = f.b[0]
+    cdef double xt, head, drive, lead = f.b[0], centre = f.centre
     cdef const double* b = f.b
     cdef const double* a = f.a
     cdef double* out = f.values
@@ -43,6 +46,8 @@ cdef inline void filter_values(
     for i in range(min(n, IN_REGISTERS)):
         pole[i] = a[(i + 1) * s]
         load[i] = b[(i + 1) * s] - pole[i] * lead
+    if n:
+        pole[0] -= centre
     for i in range(n):
         z[i] = f.z[i * s]
     z[n] = 0
@@ -52,9 +57,10 @@ cdef inline void filter_values(
         # With y eliminated, only one multiplication waits for the step before.
         head = z[0]
         for i in range(min(n, IN_REGISTERS)):
-            z[i] = (z[i + 1] + load[i] * xt) - pole[i] * head
+            drive = load[i] * xt + centre * z[i] if i else load[i] * xt
+            z[i] = (z[i + 1] + drive) - pole[i] * head
         for i in range(IN_REGISTERS, n):
-            z[i] = (z[i + 1] + b[(i + 1) * s] * xt) - a[(i + 1) * s] * out[t]
+            z[i] = (z[i + 1] + centre * z[i] + b[(i + 1) * s] * xt) - a[(i + 1) * s] * out[t]
     if s == 1:
         for i in range(n):
             f.z[i] = z[i]
@@ -67,7 +73,7 @@ cdef inline void filter_lanes(
     """One vector of each jet. In the first, the value rides along as a lane with no drive."""
     cdef int t, i
     cdef Py_ssize_t s = f.stride
-    cdef double xt, yt
+    cdef double xt, yt, centre = f.centre
     cdef vec dx, dy
     cdef vec keep = (1.0 - ONE) if lane == 0 else (1.0 - ZERO)
     cdef const double* b = f.b
@@ -87,9 +93,11 @@ cdef inline void filter_lanes(
         xt, yt, dx = x[t * x_step], values[t], (<vec*>(x + t * x_step + lane))[0]
         dy = (b_value[0] * dx + xt * db[0]) + z[0]
         for i in range(1, min(n, IN_REGISTERS) + 1):
-            z[i - 1] = ((b_value[i] * dx + xt * db[i] - yt * da[i]) + z[i]) - a_value[i] * dy
+            z[i - 1] = (
+                (b_value[i] * dx + xt * db[i] - yt * da[i] + centre * z[i - 1]) + z[i]
+            ) - a_value[i] * dy
         for i in range(IN_REGISTERS + 1, n + 1):
-            z[i - 1] = z[i] + b[i * s] * dx - a[i * s] * dy + keep * (
+            z[i - 1] = z[i] + centre * z[i - 1] + b[i * s] * dx - a[i * s] * dy + keep * (
                 xt * (<vec*>(b + i * s + lane))[0] - yt * (<vec*>(a + i * s + lane))[0]
             )
         if add:
@@ -150,32 +158,26 @@ cdef inline void add_product(
         out[i] += factor * (a[0] * b[i] + a[i] * b[0])
 
 
-cdef bint static_output(Filter* f, const double* x, double* y) noexcept nogil:
-    """The jet y that the constant input x holds. False, and zero, for an integrator."""
-    cdef int i, j, s = f.stride
+cdef void equilibrate(Filter* f, const double* x, double* y) noexcept nogil:
+    """Set the state that the constant input x holds, using the jet y as scratch.
+
+    An integrator has none, and is left at zero.
+    """
+    cdef int i, j, s = f.stride, n = f.order, constant = n if f.centre else 0
     cdef double total = 0
-    for i in range(f.order + 1):
+    memset(f.z, 0, n * s * sizeof(double))
+    for i in range(constant, n + 1):
         total += f.a[i * s]
+    if fabs(total) <= (0.0 if f.centre else 1e-15):
+        return
     memset(y, 0, s * sizeof(double))
-    if fabs(total) < 1e-15:
-        return False
-    # y·Σa = x·Σb
-    for i in range(f.order + 1):
+    for i in range(constant, n + 1):  # y·A(1) = x·B(1)
         add_product(y, 1 / total, f.b + i * s, x, s)
-    for i in range(f.order + 1):
+    for i in range(constant, n + 1):
         for j in range(1, s):
             y[j] -= y[0] * f.a[i * s + j] / total
-    return True
-
-
-cdef void equilibrate(Filter* f, const double* x, double* y) noexcept nogil:
-    """Set the state that the constant input x holds, or else rest, using the jet y as scratch."""
-    cdef int i, s = f.stride
-    memset(f.z, 0, f.order * s * sizeof(double))
-    if not static_output(f, x, y):
-        return
-    for i in range(f.order, 0, -1):
-        if i < f.order:
-            memcpy(f.z + (i - 1) * s, f.z + i * s, s * sizeof(double))
-        add_product(f.z + (i - 1) * s, 1, f.b + i * s, x, s)
-        add_product(f.z + (i - 1) * s, -1, f.a + i * s, y, s)
+    for i in range(n):  # zᵢ = (1 − γ)zᵢ₋₁ + aᵢy − bᵢx
+        if i and not f.centre:
+            memcpy(f.z + i * s, f.z + (i - 1) * s, s * sizeof(double))
+        add_product(f.z + i * s, 1, f.a + i * s, y, s)
+        add_product(f.z + i * s, -1, f.b + i * s, x, s)

@@ -1,24 +1,18 @@
-modules = [
-  'cpu',
-  'poles',
-  'schur',
-  'search',
-  'filtering',
-  'panels',
-  'recursive',
-  'stream',
-  'particles',
-  'callback',
-  'ensemble',
-  'ldl',
-  'longarx',
-  'stacked',
-]
-foreach name : modules
-  py.extension_module(
-    name, name + '.pyx',
-    cython_args: cython_args, install: true, subdir: 'lpem/_core',
-  )
+modules = {
+  '': ['cpu', 'stream', 'ldl'],
+  'chain': ['smoothing', 'evaluator'],
+  'general': ['callback', 'ensemble', 'stacked'],
+  'linear': ['burg', 'filtering', 'lagged', 'poles', 'recursive', 'relocation'],
+  'particles': ['filters'],
+  'solve': ['objective', 'search'],
+}
+foreach folder, names : modules
+  foreach name : names
+    py.extension_module(
+      name, folder / name + '.pyx',
+      cython_args: cython_args, install: true, subdir: 'lpem/_core' / folder,
+    )
+  endforeach
 endforeach
 
 # The chain kernels are built once for each instruction set; dispatch.py picks one at run time.
@@ -36,8 +30,8 @@ if host_machine.cpu_family() == 'x86_64'
 endif
 foreach isa, flags : isas
   py.extension_module(
-    'chain_' + isa, 'chain_' + isa + '.pyx',
+    isa, 'chain' / isa + '.pyx',
     c_args: flags + unroll + ['-DCYTHON_INLINE=inline __attribute__((always_inline))'],
-    cython_args: cython_args, install: true, subdir: 'lpem/_core',
+    cython_args: cython_args, install: true, subdir: 'lpem/_core/chain',
   )
 endforeach

@@ -1,4 +1,4 @@
-from lpem.signals import Array
+from lpem.data.signals import Array
 
 class Stream:
     nu: int

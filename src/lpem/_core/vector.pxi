@@ -18,9 +18,12 @@ cdef extern from *:
     #define lpem_strided(p, s) ((lpem_vec){ \
         (p)[0], (p)[s], (p)[2 * (s)], (p)[3 * (s)], \
         (p)[4 * (s)], (p)[5 * (s)], (p)[6 * (s)], (p)[7 * (s)]})
+    #include <immintrin.h>
+    #define lpem_added(v) _mm512_reduce_add_pd(v)
     #else
     #define LPEM_WIDTH 4
     #define lpem_strided(p, s) ((lpem_vec){(p)[0], (p)[s], (p)[2 * (s)], (p)[3 * (s)]})
+    #define lpem_added(v) (((v)[0] + (v)[2]) + ((v)[1] + (v)[3]))
     #endif
     typedef double lpem_vec __attribute__((vector_size(8 * LPEM_WIDTH), aligned(8)));
     #define lpem_first(v) ((v)[0])
@@ -33,6 +36,7 @@ cdef extern from *:
     const vec ONE "LPEM_ONE"
     const vec ZERO "LPEM_ZERO"
     double first "lpem_first"(vec) noexcept nogil
+    double added "lpem_added"(vec) noexcept nogil
     vec strided "lpem_strided"(const double*, Py_ssize_t) noexcept nogil
 
 ctypedef fused number:

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
 from lpem.blocks.param import Coefficient, Param, as_coefficient, named, valued
-from lpem.signals import Array
+from lpem.data.signals import Array
+
+
+class Code(NamedTuple):
+    """Marks a user's function among the arguments to save, since blocks are callable too."""
+
+    function: Any
 
 
 class Immutable:
@@ -21,6 +27,15 @@ class Immutable:
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__, **attributes)
         return other
+
+    def arguments_to_save(self) -> dict[str, Any]:
+        """What `from_saved` takes to build it again."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_saved(cls, **arguments: Any) -> Self:
+        """The inverse of `arguments_to_save`."""
+        return cls(**arguments)
 
 
 class Block(Immutable):
@@ -40,6 +55,14 @@ class Block(Immutable):
         """The current value of each term; NaN where there is none yet."""
         return np.array([float(c) for c in self.terms])
 
+    @property
+    def coordinates(self) -> Array:
+        """`values`, but about the block's centre if it has one. Its methods take these."""
+        return self.values
+
+    def arguments_to_save(self) -> dict[str, Any]:
+        return dict(zip(self.labels, self.terms, strict=True))
+
     def check(self) -> None:
         """Raise ValueError if the known values make no sense together."""
 
@@ -54,21 +77,21 @@ class Block(Immutable):
         pairs = zip(self.terms, self.labels, strict=True)
         return self._copy(terms=tuple(named(c, f"{role}.{label}") for c, label in pairs))
 
-    def valued(self, values: Mapping[str, float | None]) -> Self:
+    def valued(self, values: Mapping[str, float | None], local: Mapping[str, float] = {}) -> Self:
         """With new values for the parameters that `values` names."""
         if Param not in map(type, self.terms):
             return self
-        return self.with_terms([valued(c, values) for c in self.terms])
+        return self.with_terms([valued(c, values, local) for c in self.terms])
 
     def known_values(self) -> Array:
-        """`values`, or an error that names the coefficients that have none."""
+        """`coordinates`, or an error that names the coefficients that have none."""
         pairs = zip(self.terms, self.labels, strict=True)
         unknown = [
             c.name or label for c, label in pairs if isinstance(c, Param) and c.value is None
         ]
         if unknown:
             raise no_value(unknown)
-        return self.values
+        return self.coordinates
 
     def __repr__(self) -> str:
         terms = (

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lpem.blocks.param import as_number
-from lpem.signals import Array, as_real
+from lpem.data.signals import Array, as_real
 
 #: Seconds a sample, or None where that is not stated.
 SampleTime = float | None
@@ -56,8 +56,7 @@ def from_scipy(system: Any) -> tuple[Array, Array, SampleTime]:
     else:
         raise TypeError(f"system must be a scipy.signal.dlti or (num, den, dt), not {system!r}")
     if len(parts) == 4:
-        _check_single(*np.atleast_2d(parts[3]).shape)
-        parts = signal.ss2tf(*parts)
+        return *_from_state_space(*signal.abcd_normalize(*parts)), check_sample_time(dt)
     num, den = signal.zpk2tf(*parts) if len(parts) == 3 else parts
     _check_single(len(np.atleast_2d(num)), 1)
     return *_in_delays(num, den), check_sample_time(dt)
@@ -71,7 +70,8 @@ def from_control(system: Any) -> tuple[Array, Array, SampleTime]:
     if system.isctime(strict=True):
         raise ValueError("system is in continuous time; sample it with system.sample(dt)")
     _check_single(system.noutputs, system.ninputs)
-    system = control.tf(system)
+    if isinstance(system, control.StateSpace):
+        return *_from_state_space(*control.ssdata(system)), check_sample_time(system.dt)
     return *_in_delays(system.num[0][0], system.den[0][0]), check_sample_time(system.dt)
 
 
@@ -92,6 +92,25 @@ def _check_single(outputs: int, inputs: int) -> None:
             f"system has {outputs} outputs and {inputs} inputs, but a TF has one of each; "
             "convert each pair and nest them as G[output][input]"
         )
+
+
+def _from_state_space(*matrices: Any) -> tuple[Array, Array]:
+    """num is den times the impulse response, in which a delay and a small gain stay exact.
+
+    Both libraries subtract two characteristic polynomials, which leaves rounding in their place.
+    """
+    A, B, C, D = (as_real(matrix, "system") for matrix in matrices)
+    _check_single(*D.shape)
+    rounding, x, bound = 16 * len(A) * np.finfo(float).eps, B[:, 0], np.abs(B[:, 0])
+    response, sizes = [D[0, 0]], [abs(D[0, 0])]
+    for _ in A:
+        response.append(C[0] @ x)
+        sizes.append(np.abs(C[0]) @ bound)
+        x, bound = A @ x, np.abs(A) @ np.abs(x) + np.abs(x)
+    den = np.atleast_1d(np.poly(np.linalg.eigvals(A))).real
+    num, terms = (np.convolve(*pair)[: len(den)] for pair in ((den, response), (abs(den), sizes)))
+    num, den = num * (abs(num) > rounding * terms), den * (abs(den) > rounding * abs(den).max())
+    return _trimmed(num, "b"), _trimmed(den, "b")
 
 
 def _in_z(num: Array, den: Array) -> tuple[Array, Array]:

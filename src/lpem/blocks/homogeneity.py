@@ -12,7 +12,7 @@ from itertools import combinations
 
 import numpy as np
 
-from lpem.signals import Array
+from lpem.data.signals import Array
 
 _HALF = np.logspace(-7, 7, 421)
 _PROBES = np.concatenate([-_HALF, _HALF])

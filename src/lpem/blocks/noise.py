@@ -9,7 +9,7 @@ import numpy as np
 from lpem.blocks.block import Block
 from lpem.blocks.param import Coefficient
 from lpem.blocks.tf import MAX_POLES, TF
-from lpem.signals import MAX_CHANNELS, Array, check_choice, check_count
+from lpem.data.signals import MAX_CHANNELS, Array, check_choice, check_count
 
 _WHITE = TF([1])
 _NOISE_LETTERS = str.maketrans("ab", "dc")
@@ -38,7 +38,10 @@ class Noise(Block):
     channels: int
     #: Whether a model should widen this block to all of its channels.
     correlated: bool
-    _layouts: tuple[TF, ...]
+    #: Whether a fit should choose the orders of H, as `w="auto"` asks.
+    automatic: bool = False
+    #: The filters, whose values may be out of date.
+    layouts: tuple[TF, ...]
 
     def __init__(self, var: Any = None, H: Any = None, initial: str = "stationary") -> None:
         check_choice(initial, "initial of Noise", ("stationary", "zero"))
@@ -59,7 +62,7 @@ class Noise(Block):
             suffix = "" if n == 1 else f"[{i}]"
             labels = (label.translate(_NOISE_LETTERS) + suffix for label in h.labels)
             terms.update(zip(labels, h.terms, strict=True))
-        super().__init__(terms, initial=initial, channels=n, correlated=n > 1, _layouts=filters)
+        super().__init__(terms, initial=initial, channels=n, correlated=n > 1, layouts=filters)
 
     @classmethod
     def free(cls, nc: int = 0, nd: int = 0, *, correlated: bool = False) -> Noise:
@@ -70,6 +73,11 @@ class Noise(Block):
         """
         nc, nd = check_count(nc, "nc", 0, MAX_POLES), check_count(nd, "nd", 0, MAX_POLES)
         return cls(None, TF([1] + [None] * nc, [1] + [None] * nd))._copy(correlated=correlated)
+
+    @classmethod
+    def auto(cls, nc: int = 0, nd: int = 0) -> Noise:
+        """`free`, with orders that a fit may raise."""
+        return cls.free(nc, nd)._copy(automatic=True)
 
     def widened(self, channels: int) -> Noise:
         """The block for `channels` signals that `Noise.free(correlated=True)` stands for."""
@@ -101,7 +109,7 @@ class Noise(Block):
     def filters(self) -> tuple[TF, ...]:
         """H of each channel."""
         start, filters = len(self.var_terms), []
-        for layout in self._layouts:
+        for layout in self.layouts:
             filters.append(layout.with_terms(self.terms[start : start + len(layout.terms)]))
             start += len(layout.terms)
         return tuple(filters)
@@ -114,7 +122,14 @@ class Noise(Block):
     @property
     def white(self) -> bool:
         """Whether no filter has memory."""
-        return all(len(h.terms) == 1 and h.delay == 0 for h in self._layouts)
+        return all(len(h.terms) == 1 and h.delay == 0 for h in self.layouts)
+
+    def arguments_to_save(self) -> dict[str, Any]:
+        var = np.empty((self.channels, self.channels), dtype=object)
+        for i, j, term in zip(*np.tril_indices(self.channels), self.var_terms, strict=True):
+            var[i, j] = var[j, i] = term
+        H = None if self.white and all(h.terms == (1,) for h in self.filters) else self.H
+        return {"var": var[0, 0] if self.channels == 1 else var, "H": H, "initial": self.initial}
 
     def check(self) -> None:
         if self.channels == 1:

@@ -7,17 +7,20 @@ smoothing, and with it every estimator, is derived from those.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
 from numpy.polynomial import polynomial
 from numpy.typing import ArrayLike
 
-from lpem.blocks.block import Block, as_sequence
+from lpem.blocks.block import Block, Code, as_sequence
 from lpem.blocks.homogeneity import rescaled
 from lpem.blocks.param import Param
-from lpem.signals import Array, as_real, check_count
+from lpem.blocks.shift import coordinates, is_local, taylor_shift
+from lpem.data.signals import Array, as_real, check_count
 
 MAX_DEGREE = 20
 MAX_KNOTS = 200
@@ -30,6 +33,14 @@ class Nonlinearity(Block, ABC):
     smooth = False
     #: The degree of the polynomials that follow f between its `breaks`.
     degree = 7
+    #: Whether f is straight beyond `breaks` that do not depend on the range asked for.
+    straight_beyond = True
+    #: Whether f is the polynomial whose coefficients are its terms, which needs no table.
+    polynomial = False
+    #: The terms in which f is linear.
+    linear: slice = slice(0)
+    #: Where a polynomial is expanded; `c` then holds its coefficients about there.
+    centre = 0.0
 
     def __call__(self, x: ArrayLike) -> Any:
         return self.evaluate(as_real(x, "x"), self.known_values())
@@ -49,6 +60,20 @@ class Nonlinearity(Block, ABC):
         Points outside that range do no harm.
         """
 
+    def guesses(self, given: Array, x: Array, y: Array) -> list[Array]:
+        """Values to try for a curve through the ascending x and y, where `given` has NaN.
+
+        Any value does for a term in which f is linear. Others may be in the units of x or of y.
+        """
+        unknown, tried = np.isnan(given), given.copy()
+        tried[self.linear] = 0.0
+        if not np.isnan(tried).any():
+            return [np.where(unknown, 0.0, given)]
+        units = np.array([1.0, x.std(), 1 / x.std(), y.std(), y.std() / x.std(), x.mean()])
+        rng, shape = np.random.default_rng(0), (min(24 * int(unknown.sum()) ** 2, 200), len(given))
+        trials = rng.choice(units, shape) * rng.choice([0.3, 1, 1, 3, -1], shape)
+        return list(np.where(unknown, np.vstack([np.ones(len(given)), trials]), given))
+
     def admits(self, c: Array) -> bool:
         """Whether these values define a function."""
         return True
@@ -62,6 +87,12 @@ class Nonlinearity(Block, ABC):
         family is not closed under this change.
         """
         return (self, c, 0.0) if (scale, shift, gain) == (1, 0, 1) else None
+
+    def transformed_onto(
+        self, like: Self, c: Array, scale: float, shift: float, gain: float
+    ) -> tuple[Self, Array, float] | None:
+        """`transformed`, but as nearly as the knots or the centre of `like` allow."""
+        return self.transformed(c, scale, shift, gain)
 
     def lifted(self, c: Array, amount: float) -> Array | None:
         """The values that give f + `amount`, or None if the family has no constant of its own."""
@@ -77,7 +108,7 @@ class Polynomial(Nonlinearity):
     array([1., 4., 9.])
     """
 
-    smooth = True
+    smooth, polynomial, straight_beyond, linear = True, True, False, slice(None)
 
     def __init__(self, coefficients: Any) -> None:
         items = as_sequence(coefficients, "coefficients", MAX_DEGREE + 1)
@@ -92,11 +123,30 @@ class Polynomial(Nonlinearity):
     def coefficients(self) -> Array:
         return self.values
 
+    @property
+    def coordinates(self) -> Array:
+        return coordinates(self.terms, bool(self.centre))
+
+    def valued(self, values: Mapping[str, float | None], local: Mapping[str, float] = {}) -> Self:
+        other = super().valued(values, local)
+        return other.about(0.0) if other.centre and not is_local(other.terms) else other
+
+    def arguments_to_save(self) -> dict[str, Any]:
+        return {"coefficients": self.terms}
+
+    def about(self, centre: float) -> Self:
+        """The block whose local values are about `centre`. It must then be given some."""
+        return self._copy(centre=centre)
+
     def evaluate(self, x: Array, c: Array) -> Array:
-        return np.asarray(polynomial.polyval(x, c), dtype=float)
+        x, total = x - self.centre, np.full(np.shape(x), c[-1])
+        for coefficient in c[-2::-1].tolist():
+            total *= x
+            total += coefficient
+        return total
 
     def gradient(self, x: Array, c: Array) -> Array:
-        return np.asarray(polynomial.polyvander(x, len(c) - 1).T, dtype=float)
+        return np.asarray(polynomial.polyvander(x - self.centre, len(c) - 1).T, dtype=float)
 
     def breaks(self, c: Array, low: float, high: float) -> Array:
         return np.linspace(low, high, 4 * len(c))
@@ -104,12 +154,18 @@ class Polynomial(Nonlinearity):
     def transformed(
         self, c: Array, scale: float, shift: float, gain: float
     ) -> tuple[Self, Array, float]:
-        composed = np.zeros(len(c))
-        for coefficient in c[::-1]:  # Horner's rule in (x − shift) / scale
-            composed = np.convolve(composed, [-shift / scale, 1 / scale])[:-1]
-            composed[0] += coefficient
-        constant, composed[0] = gain * (composed[0] - c[0]), c[0]
-        return self, gain * composed, constant
+        movable = all(isinstance(term, Param) and term.plain for term in self.terms)
+        like = self.about(scale * self.centre + shift) if movable else self
+        return self.transformed_onto(like, c, scale, shift, gain)
+
+    def transformed_onto(
+        self, like: Self, c: Array, scale: float, shift: float, gain: float
+    ) -> tuple[Self, Array, float]:
+        values, constant = gain * c / scale ** np.arange(len(c)), 0.0
+        if by := like.centre - (scale * self.centre + shift):
+            values = taylor_shift(len(c), by) @ values
+            constant, values[0] = values[0] - gain * c[0], gain * c[0]
+        return like, values, constant
 
     def lifted(self, c: Array, amount: float) -> Array:
         return np.concatenate([c[:1] + amount, c[1:]])
@@ -124,7 +180,7 @@ class Sigmoid(Nonlinearity):
     array([-1.,  0.,  1.])
     """
 
-    smooth = True
+    smooth, linear = True, slice(1)
     # In units of 1/k. Steps widen as the tails flatten; beyond 34 they are flat to rounding.
     _HALF = np.concatenate([np.arange(0.5, 5, 0.5), np.arange(5, 12), [12, 14, 16, 19, 23, 28, 34]])
     _BREAKS = np.concatenate([-_HALF[::-1], [0], _HALF])
@@ -148,6 +204,11 @@ class Sigmoid(Nonlinearity):
         tanh = np.tanh(k / 2 * (x - x0))
         slope = L / 4 * (1 - tanh * tanh)
         return np.array([tanh / 2, slope * (x - x0), -k * slope])
+
+    def guesses(self, given: Array, x: Array, y: Array) -> list[Array]:
+        middles = x[np.array([1, 2, 3]) * len(x) // 4]
+        trials = [(1.0, slope / x.std(), x0) for slope in (1, 3) for x0 in middles]
+        return list(np.where(np.isnan(given), trials, given))
 
     def breaks(self, c: Array, low: float, high: float) -> Array:
         return c[2] + self._BREAKS / max(abs(c[1]), 1e-150)
@@ -181,6 +242,11 @@ class _Limits(Nonlinearity):
 
     def gradient(self, x: Array, c: Array) -> Array:
         return np.array([x < c[0], x > c[1]]) * (2.0 * self._inside - 1)
+
+    def guesses(self, given: Array, x: Array, y: Array) -> list[Array]:
+        limits = x[np.array([1, 4, 9, 15, 20, 23]) * len(x) // 24]
+        trials = np.where(np.isnan(given), list(combinations(limits, 2)), given)
+        return list(np.sort(trials) if np.isnan(given).all() else trials)
 
     def breaks(self, c: Array, low: float, high: float) -> Array:
         return c
@@ -232,13 +298,11 @@ class Spline(Nonlinearity):
     array([ 0.5, 10. ])
     """
 
-    degree = 3
+    degree, linear = 3, slice(None)
     #: None until a fit has placed them over the range of the block's input.
     knots: Array | None
     #: Whether the knots were left to the fit, which may then move them along with their input.
     movable: bool = False
-    # A scipy PPoly with one column for each knot: f = basis(x) @ values.
-    _basis: Any
 
     def __init__(self, knots: ArrayLike | None, values: Any) -> None:
         items = as_sequence(values, "values", MAX_KNOTS)
@@ -255,20 +319,35 @@ class Spline(Nonlinearity):
             return cls(None, [None] * check_count(knots, "knots", 2, MAX_KNOTS))
         return cls(knots, [None] * np.size(knots))
 
+    def arguments_to_save(self) -> dict[str, Any]:
+        return {"knots": self.knots, "values": self.terms, "movable": self.movable}
+
+    @classmethod
+    def from_saved(cls, knots: Any, values: Any, movable: bool) -> Self:  # type: ignore[override]
+        return cls(None, values).placed(knots) if movable else cls(knots, values)
+
     def placed(self, knots: ArrayLike) -> Self:
         """The same values on these knots."""
-        from scipy.interpolate import CubicSpline
-
         x, n = as_real(knots, "knots").copy(), len(self.terms)
         if x.shape != (n,) or n < 2 or not (np.isfinite(x).all() and (np.diff(x) > 0).all()):
             raise ValueError(f"knots must be ascending and finite, two or more, one a value ({n})")
         x.flags.writeable = False
-        basis = CubicSpline(x, np.eye(n), bc_type="natural")
+        other = self._copy(knots=x)
+        vars(other).pop("_basis", None)
+        return other
+
+    @cached_property
+    def _basis(self) -> Any:
+        """A scipy PPoly with one column for each knot: f = basis(x) @ values."""
+        from scipy.interpolate import CubicSpline
+
+        x = self._placed_knots()
+        basis = CubicSpline(x, np.eye(len(x)), bc_type="natural")
         for end, edge in ((x[0], 2 * x[0] - x[1]), (x[-1], 2 * x[-1] - x[-2])):
-            line = np.zeros((4, 1, n))
+            line = np.zeros((4, 1, len(x)))
             line[2], line[3] = basis(end, 1), basis(end) + min(edge - end, 0) * basis(end, 1)
             basis.extend(line, np.array([edge]))
-        return self._copy(knots=x, _basis=basis)
+        return basis
 
     def _placed_knots(self) -> Array:
         if self.knots is None:
@@ -278,7 +357,6 @@ class Spline(Nonlinearity):
     def evaluate(self, x: Array, c: Array) -> Array:
         from scipy.interpolate import PPoly
 
-        self._placed_knots()
         return PPoly.construct_fast(self._basis.c @ c, self._basis.x)(x)
 
     def gradient(self, x: Array, c: Array) -> Array:
@@ -294,6 +372,11 @@ class Spline(Nonlinearity):
             return self, gain * c, 0.0
         order = slice(None, None, 1 if scale > 0 else -1)
         return self.placed((scale * self._placed_knots() + shift)[order]), gain * c[order], 0.0
+
+    def transformed_onto(
+        self, like: Self, c: Array, scale: float, shift: float, gain: float
+    ) -> tuple[Self, Array, float]:
+        return like, gain * (self._basis((like._placed_knots() - shift) / scale) @ c), 0.0
 
     def lifted(self, c: Array, amount: float) -> Array:
         return c + amount
@@ -312,11 +395,19 @@ class Function(Nonlinearity):
     """
 
     fn: Callable[..., Any]
+    straight_beyond = False
 
     def __init__(self, fn: Callable[..., Any], /, **params: Any) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function fn(x, **values), not {fn!r}")
         super().__init__(params, fn=fn)
+
+    def arguments_to_save(self) -> dict[str, Any]:
+        return {"fn": Code(self.fn), "params": list(super().arguments_to_save().items())}
+
+    @classmethod
+    def from_saved(cls, fn: Any, params: Any) -> Self:  # type: ignore[override]
+        return cls(fn, **dict(params))
 
     def evaluate(self, x: Array, c: Array) -> Array:
         values = dict(zip(self.labels, c.tolist(), strict=True))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from lpem.signals import Array, check_choice
+from lpem.data.signals import Array, Mask, check_choice
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +41,8 @@ class Param:
     shift: float = 0.0
     # Whether the name is a default one, given by the model that holds the block.
     automatic: bool = False
+    # The coefficient of the same polynomial about a centre, if a fit left one; see `shift`.
+    local: float | None = field(default=None, compare=False)
 
     __array_ufunc__ = None  # NumPy scalars defer to the operators below
 
@@ -61,15 +63,21 @@ class Param:
                 raise ValueError(f"{self.name!r} is {value}, outside its bounds {self.bounds}")
             object.__setattr__(self, "value", value)
 
+    @property
+    def plain(self) -> bool:
+        """Whether the coefficient is the parameter itself, with no bounds."""
+        return self.gain == 1 and self.shift == 0 and self.bounds is None
+
     def __float__(self) -> float:
         return math.nan if self.value is None else self.shift + self.gain * self.value
 
     def __mul__(self, factor: float) -> Param:
         factor = as_number(factor, f"a factor of Param {self.name!r}")
-        return replace(self, gain=self.gain * factor, shift=self.shift * factor)
+        return replace(self, gain=self.gain * factor, shift=self.shift * factor, local=None)
 
     def __add__(self, term: float) -> Param:
-        return replace(self, shift=self.shift + as_number(term, f"a term with Param {self.name!r}"))
+        term = as_number(term, f"a term with Param {self.name!r}")
+        return replace(self, shift=self.shift + term, local=None)
 
     __rmul__ = __mul__
     __radd__ = __add__
@@ -119,19 +127,21 @@ def as_coefficient(value: Any, name: str) -> Coefficient:
 def named(coefficient: Coefficient, name: str) -> Coefficient:
     """Give `coefficient` the default `name`, unless it is fixed or the user named it."""
     if isinstance(coefficient, Param) and coefficient.automatic and coefficient.name != name:
-        return _unchecked(coefficient, "name", name)
+        return _unchecked(coefficient, name=name)
     return coefficient
 
 
-def valued(coefficient: Coefficient, values: Mapping[str, float | None]) -> Coefficient:
-    """`coefficient` with its new value, if `values` has one for it."""
+def valued(
+    coefficient: Coefficient, values: Mapping[str, float | None], local: Mapping[str, float] = {}
+) -> Coefficient:
+    """`coefficient` with its new value and `local` value, if `values` has one for it."""
     if isinstance(coefficient, Param) and coefficient.name in values:
-        value = values[coefficient.name]
+        value, shifted = values[coefficient.name], local.get(coefficient.name)
         if isinstance(value, float) and math.isfinite(value):
             bounds = coefficient.bounds
             if bounds is None or bounds[0] <= value <= bounds[1]:
-                return _unchecked(coefficient, "value", float(value))
-        return replace(coefficient, value=value)
+                return _unchecked(coefficient, value=float(value), local=shifted)
+        return replace(coefficient, value=value, local=None)
     return coefficient
 
 
@@ -140,19 +150,18 @@ def has_param(terms: Iterable[Coefficient]) -> bool:
     return any(isinstance(c, Param) for c in terms)
 
 
-def _unchecked(param: Param, field: str, value: Any) -> Param:
-    """`replace` for a change that is known to be valid. A fit makes many of these."""
+def _unchecked(param: Param, **changes: Any) -> Param:
+    """`replace` for a change that is known to be valid."""
     other = object.__new__(Param)
-    fields = other.__dict__
-    fields.update(param.__dict__)
-    fields[field] = value
+    other.__dict__.update(param.__dict__, **changes)
     return other
 
 
 class Parameters:
     """The distinct `Param`s among some coefficients, as a vector θ in order of first use.
 
-    `values` is NaN where no value is known yet.
+    `values` is NaN where no value is known yet. `coordinates` is what a search moves: the same,
+    but for the parameters marked `local`, which have their values about a centre.
     """
 
     def __init__(self, coefficients: Iterable[Coefficient]) -> None:
@@ -172,15 +181,28 @@ class Parameters:
         self.index = {name: i for i, name in enumerate(values)}
         self.values: Array = np.array(list(values.values()), dtype=float)
         limits = [bounds.get(name, (-math.inf, math.inf)) for name in values]
+        self.coordinates, self.local = self.values, np.zeros(len(values), dtype=bool)
         self.lower: Array = np.array([low for low, _ in limits])
         self.upper: Array = np.array([high for _, high in limits])
 
-    def valued(self, values: Mapping[str, float | None]) -> Parameters:
-        """The same names and bounds, with new values for those that `values` names."""
+    def at(self, values: Array, coordinates: Array | None = None, local: Any = None) -> Parameters:
+        """The same names and bounds with other values."""
         other = object.__new__(Parameters)
-        merged = list(map(values.get, self.names, self.values.tolist()))
-        other.__dict__.update(self.__dict__, values=np.array(merged, dtype=float))
+        other.__dict__.update(self.__dict__, values=values)
+        other.coordinates = values if coordinates is None else coordinates
+        other.local = self.local if local is None else local
         return other
+
+    @property
+    def unbounded(self) -> Any:
+        """The mask of those that have no bound."""
+        return np.isinf(self.lower) & np.isinf(self.upper)
+
+    def used_by(self, terms: Iterable[Coefficient]) -> Mask:
+        """The parameters that occur among `terms`."""
+        mask = np.zeros(len(self.names), dtype=bool)
+        mask[[self.index[c.name] for c in terms if isinstance(c, Param)]] = True
+        return mask
 
     def __len__(self) -> int:
         return len(self.names)

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from lpem.blocks import convert
 from lpem.blocks.block import Block, as_sequence
 from lpem.blocks.param import Coefficient, Param
-from lpem.signals import Array, as_real, check_count
+from lpem.blocks.shift import Shifted
+from lpem.data.signals import Array, as_real, check_count
 
 MAX_POLES = 100
 MAX_NUMERATOR = 1000
@@ -83,6 +84,14 @@ class TF(Block):
         """For python-control, with the same response, and the sample time `dt` or its own."""
         return convert.to_control(*self._exported(dt))
 
+    def arguments_to_save(self) -> dict[str, Any]:
+        timed = {} if self.dt is None else {"dt": self.dt}
+        return {"delay": self.delay, "num": self.num_terms, "den": (1, *self.den_terms), **timed}
+
+    @classmethod
+    def from_saved(cls, delay: int, num: list[Any], den: list[Any], dt: float | None = None) -> TF:  # type: ignore[override]
+        return cls([0] * check_count(delay, "delay", 0, MAX_DELAY) + num, den, dt=dt)
+
     def _exported(self, dt: float | None) -> tuple[Array, Array, float | None]:
         self.known_values()
         return self.num, self.den, convert.check_sample_time(dt) or self.dt
@@ -113,17 +122,22 @@ class TF(Block):
         return np.array([1.0, *map(float, self.den_terms)])
 
     @property
+    def polynomials(self) -> tuple[Shifted, Shifted]:
+        """The numerator after its delay and the denominator, each about its own centre."""
+        self.known_values()
+        return Shifted.of(self.num_terms), Shifted.of((1.0, *self.den_terms))
+
+    @property
     def poles(self) -> NDArray[Any]:
         """Roots of the denominator in z. Those that a delay adds at the origin are left out."""
-        return np.roots([1.0, *self.known_values()[self.nb :]])
+        return self.polynomials[1].roots()
 
     @property
     def zeros(self) -> NDArray[Any]:
         """Roots of the numerator in z."""
-        return np.roots(self.known_values()[: self.nb])
+        return self.polynomials[0].roots()
 
     def frequency_response(self, omega: ArrayLike) -> NDArray[np.complex128]:
         """G(e^{iω}) at `omega`, in radians a sample."""
-        values, shift = self.known_values(), np.exp(-1j * as_real(omega, "omega"))
-        num = np.polyval(values[: self.nb][::-1], shift)
-        return shift**self.delay * num / np.polyval([*values[self.nb :][::-1], 1.0], shift)
+        (num, den), z = self.polynomials, np.exp(1j * as_real(omega, "omega"))
+        return z ** (self.na + 1 - self.nb - self.delay) * num(z) / den(z)

@@ -19,7 +19,6 @@ ORDERS = {
     "bj": "NB NC ND NF [NK]",
 }
 DEFAULT_NONLINEARITY = "polynomial:3"
-DEFAULT_PROCESS_NOISE = "white"
 
 _DEMO_EXAMPLES = """\
 examples:
@@ -31,7 +30,7 @@ examples:
   lpem fit log.csv --u valve --y level --model wiener --order 2 --save model.json
   lpem fit run1.xlsx run2.xlsx --u 1 --y 2 --model bj --order 3 0 2 1 3 --json
   lpem fit WH_EstimationExample.csv --u u --y y --model wh --order 3 3 --periodic \\
-      --nonlinearity sigmoid --process-noise 3 --validate WH_TestDataset.mat --noise-free
+      --nonlinearity sigmoid --validate WH_TestDataset.mat --noise-free
 
 exit status: 0 converged, 1 error, 2 wrong usage, 3 not converged (results are still written)"""
 
@@ -83,6 +82,7 @@ def _add_fit_options(parser: ArgumentParser) -> None:
         type=str.lower,
         help="auto (default), oe-qpem, oe-wqpem, ol-qpem, ol-wqpem, one-step-ml or cpf-saem",
     )
+    add("--loss", choices=("squared", "huber"), help="huber resists outliers (default: squared)")
     add("--max-iter", metavar="N", type=int, help="limit on the steps of each search")
     add("--workers", metavar="N", type=int, help="threads (default: 1)")
     add("--seed", metavar="N", type=int, dest="rng", help="for the methods that draw")
@@ -170,10 +170,9 @@ def _add_model_options(parser: ArgumentParser) -> None:
     add(
         "--process-noise",
         metavar="ORDER",
-        help="none, white, an AR order ND, or ARMA orders NC,ND "
-        f"(default: {DEFAULT_PROCESS_NOISE})",
+        help="auto, none, white, an AR order ND, or ARMA orders NC,ND (default: auto)",
     )
-    add("--measurement-noise", metavar="ORDER", help="the same choices (default: white)")
+    add("--measurement-noise", metavar="ORDER", help="the same choices (default: auto)")
     add("--no-offset", action="store_true", help="estimate no constant in the output")
 
 

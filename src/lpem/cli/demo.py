@@ -10,9 +10,9 @@ import numpy as np
 
 from lpem import TF, Noise, Sigmoid, WienerHammerstein
 from lpem.cli.console import NOT_CONVERGED, note
+from lpem.data.signals import as_data, check_count, generator
 from lpem.fitting import fit
-from lpem.models.gauge import normalise
-from lpem.signals import as_data, check_count, generator
+from lpem.models.records import Records
 from lpem.tables import Table
 
 # G1 is a resonance, f a saturation, and G2 a low-pass filter with a notch.
@@ -40,7 +40,7 @@ def run(options: Namespace) -> int:
     naive = fit(_structure(w=None), u, y)
 
     # The truth is moved to the same pins, which changes none of its outputs.
-    true = normalise(truth, as_data(u, y), "estimate")[0].params
+    true = truth.reported(Records.known(as_data(u, y), "zero")).model.params
     rows = [
         [name, f"{true[name]:.4f}", *_beside(result, name, true), *_beside(naive, name, true)]
         for name in result.params

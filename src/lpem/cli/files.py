@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lpem.cli.console import note
+from lpem.data.signals import as_data
 from lpem.io.reading import Measurement, read
 from lpem.io.sampling import TOLERANCE
 from lpem.io.table import GARBLED
-from lpem.signals import as_data
 
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
 

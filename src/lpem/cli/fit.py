@@ -13,7 +13,7 @@ from lpem.cli.scores import score
 from lpem.cli.structures import build
 from lpem.fitting import fit
 from lpem.io.atomic import replacing
-from lpem.result import ConvergenceWarning
+from lpem.report.result import ConvergenceWarning
 
 
 def run(options: Namespace) -> int:
@@ -29,7 +29,8 @@ def run(options: Namespace) -> int:
     if validation:
         files.check_sample_time(validation, measured.sample_time)
 
-    given = {k: getattr(options, k) for k in ("method", "initial", "max_iter", "workers", "rng")}
+    passed = ("method", "initial", "loss", "max_iter", "workers", "rng")
+    given = {name: getattr(options, name) for name in passed}
     note(f"Fitting the {options.model} model")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # told last, with the exit status
@@ -46,6 +47,7 @@ def run(options: Namespace) -> int:
         names = ("params", "stderr", "converged", "message", "method", "cost", "iterations")
         report: dict[str, Any] = {name: getattr(result, name) for name in names}
         report |= {"samples": result.samples, "sample_time": measured.sample_time}
+        report["outliers"] = [samples.tolist() for samples in result.outliers]
         print_json(report | ({"validation": scores.report} if scores else {}))
     elif scores:
         print(f"\n{scores.text}")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpem.comparison import Comparison, scored
+from lpem.data.signals import as_data
 from lpem.io.reading import Measurement
-from lpem.result import Result
-from lpem.signals import as_data
+from lpem.report.comparison import Comparison, scored
+from lpem.report.result import Result
 from lpem.tables import Table
 
 

@@ -14,7 +14,7 @@ from lpem.io.atomic import replacing
 from lpem.io.reading import Measurement
 from lpem.io.writing import write_table
 from lpem.models.base import Model
-from lpem.result import load
+from lpem.report.result import load
 
 
 def run(options: Namespace) -> int:

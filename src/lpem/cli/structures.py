@@ -9,9 +9,9 @@ from typing import Any
 import lpem
 from lpem import TF, DeadZone, Noise, Polynomial, Saturation, Sigmoid, Spline
 from lpem.blocks.tf import MAX_POLES
-from lpem.cli.arguments import DEFAULT_NONLINEARITY, DEFAULT_PROCESS_NOISE, ORDERS
+from lpem.cli.arguments import DEFAULT_NONLINEARITY, ORDERS
+from lpem.data.signals import check_count
 from lpem.models.base import Model
-from lpem.signals import check_count
 
 _LINEAR = ("arx", "armax", "oe", "bj")
 
@@ -47,10 +47,10 @@ def _chain(options: Namespace, extras: dict[str, Any]) -> Model:
         raise ValueError(f"--nonlinearity names {len(kinds)} kinds, too many for --model {name}")
     f_in, f = [_nonlinearity(kinds[0])] * nu, [_nonlinearity(kinds[-1])] * ny
     G = [[TF.free(orders[0] + 1, orders[0], options.delay or 0)] * nu] * ny
-    extras["v"] = _noises(options.measurement_noise or "white", "--measurement-noise", ny)
+    extras["v"] = _noises(options.measurement_noise, "--measurement-noise", ny)
     if name == "hammerstein":
         return lpem.Hammerstein(f_in, G, **extras)
-    extras["w"] = _noises(options.process_noise or DEFAULT_PROCESS_NOISE, "--process-noise", ny)
+    extras["w"] = _noises(options.process_noise, "--process-noise", ny)
     if name == "wiener":
         return lpem.Wiener(G, f, **extras)
     if name == "hw":
@@ -74,10 +74,12 @@ def _nonlinearity(text: str) -> Any:
     )
 
 
-def _noises(text: str, option: str, channels: int) -> list[Noise] | None:
+def _noises(text: str | None, option: str, channels: int) -> list[Noise] | None:
+    if text is None or text == "auto":
+        return [Noise.auto()] * channels
     if text == "none":
         return None
     orders = re.fullmatch(r"white|(?:([0-9]+),)?([0-9]+)", text)
     if not orders:
-        raise ValueError(f"{option} is {text!r}; give none, white, an AR order, or NC,ND")
+        raise ValueError(f"{option} is {text!r}; give auto, none, white, an AR order, or NC,ND")
     return [Noise.free(int(orders[1] or 0), int(orders[2] or 0))] * channels

@@ -1,270 +1,323 @@
-"""An estimate as it is built up, one solver run at a time."""
+"""An estimate as it is built up, one search at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lpem.blocks.tf import TF
+from lpem.data.parts import ever_longer, excerpt
+from lpem.data.signals import Array, Data, Mask, Seed
 from lpem.errors import Infeasible
-from lpem.estimators.criterion.edges import along_the_edge
-from lpem.estimators.criterion.objective import Objective
-from lpem.estimators.criterion.subspace import selection
-from lpem.estimators.criterion.weights import MatrixWeight, ModelWeight
-from lpem.estimators.excerpts import excerpt
-from lpem.estimators.roles import has_process_noise, noise_only, with_theta
-from lpem.estimators.solving.solver import MAX_ITER, TOLERANCE, Solution
-from lpem.models import gauge
+from lpem.estimators.beginning import likeliest_beginning
 from lpem.models.base import Model
-from lpem.models.chain import Chain
-from lpem.models.ensemble import simulated
-from lpem.models.linear import LinearModel
+from lpem.models.loss import Loss, MatrixWeight, ModelWeight
+from lpem.models.orders import with_noise_orders
 from lpem.models.point import Criterion
-from lpem.parallel import Workers
-from lpem.progress import Progress
-from lpem.signals import Array, Data, Seed
+from lpem.models.records import Records
+from lpem.models.roles import Roles
+from lpem.models.search import Settings, Stage, minimise, part_for_noise, typical_residuals
+from lpem.solve.solver import TOLERANCE, Solution
 
-#: The tolerance, in noise variances, of a run that only prepares another.
-ROUGH = 1e-2
-#: In noise variances: a gain beyond the edge of stability that chance no longer explains.
-_CROSSING = 10.0
-_DEAR = 24_000  # samples from which an OL search starts on a part of the data
+#: The tolerance, in noise variances, of a search that only prepares another.
+ROUGH = 0.1
+#: Samples on which a search from afar begins: with the Σ of a process noise, and otherwise.
+_DEAR_PART, _PART = 2048, 65536
+_PATIENCE = 30  # iterations on a part of the data
+_TRIAL = 16384  # samples on which several start values are compared
+#: Multiplications, about a tenth of a second's, that a pass of a search for the noise may take.
+#: Beyond them it makes do with a part of the data, but never with less than the share that follows.
+_WORK, _SHARE = 4e8, 1 / 8
+#: Multiplications in a pass over 2000 samples without Σ, up to which `TOLERANCE` costs little.
+_CHEAP = 2e5
+_MODE = 100.0  # noise variances that a pole and a zero may gain by chance, if errors are coloured
+_HUBER = 1.345  # in standard deviations: the limit that costs Gaussian errors 5 % in variance
 
 
 @dataclass(frozen=True)
 class Options:
-    """The checked options of `fit` that every solver run shares."""
+    """The checked options of `fit`."""
 
-    solver: str = "auto"
-    max_iter: int = MAX_ITER
+    settings: Settings = field(default_factory=Settings)
     tolerance: float | None = None
     weight: ModelWeight | MatrixWeight | None = None
-    #: A, which adds ‖A θ‖² to each criterion.
-    penalty: Array | None = None
     prefilter: TF | None = None
+    huber: bool = False
     rng: Seed = 0
     particles: int | None = None
-    workers: Workers = field(default_factory=Workers)
-    progress: Progress = field(default_factory=Progress)
+    #: Whether the data are many draws of one record, so that the size of that one counts.
+    replicas: bool = False
 
 
-class Stage(NamedTuple):
-    """A solver run that shaped the estimate. It searched θ + `basis` φ."""
-
-    criterion: Criterion
-    weight: ModelWeight | MatrixWeight | None
-    basis: Array
-    solution: Solution
-    #: "main"; "noise" for parameters outside the method's criterion; or "first" for a run whose
-    #: parameters a later one searches again.
-    role: str = "main"
-    #: For the second stage of "auto": how much of the step along each column of `basis` was kept.
-    share: Array | None = None
-    #: For the first stage of "auto": whether it left out what the second replaces.
-    partial: bool = False
-    #: The parameters that were zero in this run, and got their values in a later one.
-    zeroed: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True, eq=False)
 class Estimate:
-    """A model with its current values, the data, and the stages that led there."""
+    """A model with its current values, its records, and the stages that led there.
 
-    model: Model
-    data: Data
-    initial: str
-    method: str
-    options: Options = field(default_factory=Options)
-    #: One start state for each experiment; None before the first run.
-    starts: list[Array] | None = None
-    stages: tuple[Stage, ...] = ()
-    #: The method's criterion for each observed sample, without any penalty.
-    cost: float = np.nan
-    pinned: tuple[str, ...] = ()
+    Each stage has a role: "main" for the method's own criterion, "noise" for parameters that this
+    lacks, and "first" for values that a later stage builds on.
+    """
+
+    #: Set by the first search, which decides how the records start.
+    records: Records
     #: θ at the start and after each iteration of a likelihood method; otherwise None.
     trace: Array | None = None
+    #: False once a likelihood method has filtered particles or nodes.
+    gaussian = True
+    #: The estimate with a richer colour of w, if this one was reduced from it.
+    richer: Estimate | None = None
+    #: The model and the errors of a first fit of the mean without any weight, if there was one.
+    unweighted: tuple[Model, Array] | None = None
+    #: Whether the mean fits the data to rounding.
+    exact = False
+    #: The least-squares problem, if that was all there was to solve.
+    regression: Any = None
 
-    @property
-    def theta(self) -> Array:
-        """The current values."""
-        return self.model.parameters.values
+    def __init__(
+        self, model: Model, data: Data, initial: str, method: str, options: Options
+    ) -> None:
+        self.model, self.data, self.initial = model, data, initial
+        self.method, self.options, self.settings = method, options, options.settings
+        self.stages: list[tuple[str, Stage]] = []
+        #: What the result must tell of how it was reached.
+        self.notes: list[str] = []
+        #: The method's criterion for each observed sample, without any penalty.
+        self.cost = math.nan
+        #: The parameters that are the mean square of an output's errors in the main stage.
+        self.mean_squares: dict[int, int] = {}
+        #: For each experiment, the samples that were set aside.
+        self.outliers: list[Any] = [np.empty(0, dtype=np.intp)] * len(data)
 
     @property
     def main(self) -> Stage:
-        """The last run on the method's own criterion."""
-        return next(stage for stage in reversed(self.stages) if stage.role == "main")
+        """The last search on the method's own criterion."""
+        return next(stage for role, stage in reversed(self.stages) if role == "main")
 
     @property
     def solution(self) -> Solution:
-        """How `main` ended, unless another run that the estimate rests on did not converge."""
-        solution = self.main.solution._replace(theta=self.theta)
-        for stage in self.stages:
-            if solution.converged and stage.role != "first" and not stage.solution.converged:
-                what = "the noise parameters" if stage.role == "noise" else "the first stage"
-                message = f"in the search for {what}, {stage.solution.message}"
+        """How `main` ended, unless another search that the estimate rests on did not converge."""
+        solution = self.main.solution
+        for role, stage in self.stages:
+            if solution.converged and role != "first" and not stage.solution.converged:
+                message = f"in the search for the noise parameters, {stage.solution.message}"
                 solution = solution._replace(converged=False, message=message)
-        return solution
+        return solution._replace(message="; ".join([solution.message, *self.notes]))
+
+    def is_part(self, stage: Stage) -> bool:
+        """Whether a stage had only a part of the data."""
+        return sum(stage.records.data.lengths) < sum(self.data.lengths)
 
     @property
     def afterwards(self) -> tuple[str, ...]:
         """The parameters that OL-WQPEM fitted because the method's criterion lacks them."""
-        marked = np.zeros(len(self.theta), dtype=bool)
-        for stage in self.stages:
-            if stage.role == "noise":
-                marked |= stage.basis.any(axis=1)
-            elif stage.role == "main":
-                marked &= ~stage.basis.any(axis=1)
-        return tuple(name for name, m in zip(self.model.parameters.names, marked, strict=True) if m)
+        marked = {self.model.parameters.names[i] for i in self.mean_squares.values()}
+        for role, stage in self.stages if len(self.stages) > 1 else ():
+            names = {stage.model.parameters.names[i] for i in stage.searched}
+            marked = (
+                marked | names if role == "noise" else marked - names if role == "main" else marked
+            )
+        return tuple(name for name in self.model.parameters.names if name in marked)
 
-    def objective(
-        self, criterion: Criterion, weight: Any = None, basis: Array | None = None
-    ) -> Objective:
-        """A criterion for this model and these data, with the fit's penalty and prefilter.
-
-        OL-WQPEM has no prefiltered form, so it goes without.
-        """
-        options = self.options
-        return Objective(
-            self.model, self.data, criterion, self.initial, weight=weight, basis=basis,
-            starts=self.starts, penalty=options.penalty, workers=options.workers,
-            prefilter=None if criterion is Criterion.OL_WQPEM else options.prefilter,
-        )  # fmt: skip
-
-    def part(self, samples: int, varied: int | None = None) -> Estimate:
-        """With only an `excerpt` of the data, if the model can start where that does."""
-        data, initial = excerpt(self.data, samples, self.initial, varied)
-        if initial not in self.model.initial_modes:
-            return self
-        return replace(self, data=data, initial=initial, starts=None)
+    def loss(self, criterion: Criterion, weight: ModelWeight | MatrixWeight | None = None) -> Loss:
+        """With the fit's prefilter. OL-WQPEM has no prefiltered form, so it goes without."""
+        return Loss(
+            criterion, weight, None if criterion is Criterion.OL_WQPEM else self.options.prefilter
+        )
 
     def weight(self) -> ModelWeight:
         """Σ⁻¹ at the current values."""
-        return ModelWeight(self.model, self.initial, self.starts)
+        model = self.model.frozen(self.records.data, self.initial, True)
+        return ModelWeight(model, self.records.initial, self.records.starts)
 
-    def refined(
+    def errors(self) -> Array:
+        """The `typical_residuals` y − μ at the current values."""
+        return typical_residuals(self.model, self.records, Loss(Criterion.OE_QPEM))
+
+    def tolerance(self, model: Model, records: Records, loss: Loss) -> float:
+        """It grows with the work of a pass, from 0.001 standard errors of θ up to 0.3."""
+        sigma = 0.0
+        if isinstance(loss.weight, ModelWeight):
+            sigma = loss.weight.model.covariance_cost() * len(model.parameters) / 4
+        elif loss.criterion >= Criterion.OL_QPEM and model.roles.process_noise:
+            model = model.frozen(records.data, records.initial, True)
+            sigma = model.covariance_cost() * np.count_nonzero(model.roles.with_noise)
+        work = max(records.data.observed * (100 + sigma) / _CHEAP, 1)
+        return self.options.tolerance or TOLERANCE * min(work**2, 1e3 + work, 1e5)
+
+    def begin(
         self,
-        criterion: Criterion,
-        basis: Array | None = None,
-        weight: ModelWeight | MatrixWeight | None = None,
-        *,
-        role: str | None = "main",
+        candidates: Sequence[Model],
+        loss: Loss,
+        searched: Callable[[Roles], Mask],
+        role: str = "main",
         tolerance: float | None = None,
-        rough_start: bool = True,
-    ) -> Estimate:
-        """After one more solver run, by default over all that `criterion` contains.
+    ) -> None:
+        """The first search: from the best of the `candidates`, and with the likeliest start."""
+        model = candidates[0] if len(candidates) == 1 else self._best(candidates, loss, searched)
+        records = Records.of(model, self.data, self.initial, not self.options.replicas)
+        mask = searched(model.roles)
+        best = self._from_afar(model, records, loss, mask, tolerance)
+        tolerance = tolerance or self.tolerance(best.model, best.records, loss)
+        self._keep(role, likeliest_beginning(best, self.data, mask, tolerance, self.settings))
 
-        `role` is that of the new `Stage`. With None, the run only improves the start values.
-        From a `rough_start`, a dear search runs on a part of the data first.
-        """
-        if basis is None:
-            mean = criterion <= Criterion.OE_WQPEM
-            basis = selection(~noise_only(self.model)) if mean else np.eye(len(self.theta))
-        objective, options = self.objective(criterion, weight, basis), self.options
-        theta = self.theta
-        # A linear model's start values come from a part already.
-        dear = criterion >= Criterion.OL_QPEM and not isinstance(self.model, LinearModel)
-        if dear and objective.samples >= _DEAR and basis.size:
-            theta = self._from_a_part(objective) if rough_start else theta
-            if has_process_noise(self.model):  # where a pass can take seconds
-                tolerance = tolerance or options.tolerance or ROUGH
-        if tolerance is None:
-            # Beyond 2000 samples θ is found to a constant precision, up to 0.03 standard errors.
-            tolerance = options.tolerance or TOLERANCE * min(max(objective.samples / 2e3, 1), 1e3)
-        if isinstance(self.model, simulated.SimulatedModel) and options.tolerance is None:
-            tolerance = max(tolerance, simulated.TOLERANCE)
-        count, name = iter(range(1, 2**62)), criterion.method
+    def search(self, loss: Loss, searched: Mask, role: str = "main", thrifty: bool = False) -> None:
+        """One more search. A `thrifty` one ends on a part of the data if all would take long."""
+        self._keep(role, self._from_afar(self.model, self.records, loss, searched, None, thrifty))
 
-        def report(value: float) -> None:
-            cost = value / objective.samples
-            options.progress.update(f"{name}: step {next(count)}, cost {cost:.7g}")
+    def refine(
+        self,
+        loss: Loss,
+        searched: Mask,
+        role: str = "main",
+        tolerance: float | None = None,
+        planes: Sequence[Array] = (),
+    ) -> None:
+        """One more search, from values that are near its end."""
+        self._keep(
+            role, self._from_near(self.model, self.records, loss, searched, tolerance, planes)
+        )
 
-        limits: dict[str, Any] = {
-            "max_iter": options.max_iter,
-            "tolerance": tolerance,
-            "solver": options.solver,
-        }
-        solution = objective.minimise(theta, report=report, **limits)
-        if not solution.converged:
+    def _best(
+        self, candidates: Sequence[Model], loss: Loss, searched: Callable[[Roles], Mask]
+    ) -> Model:
+        """After a rough search from each. A tie goes to the earlier, unless it has not ended."""
+        part, initial = excerpt(self.data, _TRIAL, self.initial)
+        if isinstance(loss.weight, MatrixWeight) or initial not in candidates[0].initial_modes:
+            part, initial = self.data, self.initial
+        best = None
+        for model in candidates:
             with suppress(Infeasible):
-                objective, solution = self._at_an_integrator(objective, solution, limits)
-        cost = (solution.at.value - objective.extras(solution.theta)) / objective.samples
-        # A chain suits its approximations to each call; a simulated model keeps those of its fit.
-        model = self.model if isinstance(self.model, Chain) else objective.model
-        return Estimate(
-            with_theta(model, solution.theta), self.data, self.initial, self.method, options,
-            self.starts if role == "noise" and self.starts else objective.starts,
-            self.stages + ((Stage(criterion, weight, basis, solution, role),) if role else ()),
-            self.cost if role == "noise" else cost,
-        )  # fmt: skip
+                records, rough = Records.of(model, part, initial), loss.without_starts(initial)
+                stage = self._from_near(
+                    model, records, rough, searched(model.roles), ROUGH, (), _PATIENCE
+                )
+                best = best or stage
+                tie = (stage.solution.converged > best.solution.converged) - 0.5
+                unit = 1.0 if loss.criterion is Criterion.OL_WQPEM else best.cost
+                if stage.solution.at.value < best.solution.at.value + tie * unit:
+                    best = stage
+        return candidates[0] if best is None else best.model
 
-    def equivalent(self, model: Model, data: Data | None = None) -> Estimate:
-        """The same estimate with a `model` that a gauge move gave, for `data` if they moved too."""
-        data = self.data if data is None else data
-        return replace(self, model=model, data=data, starts=self._carried(self, model, data))
+    def _keep(self, role: str, stage: Stage) -> None:
+        stage = self._simplified(stage)
+        if self.options.huber and role != "first":
+            stage = self._with_huber_loss(stage)
+        self.model = stage.model
+        if not self.is_part(stage):
+            self.records = stage.records
+        elif role != "first" and not any(note.startswith("Σ") for note in self.notes):
+            self.notes.append(f"Σ was fitted to {stage.records.data.observed} of the samples")
+        self.stages.append((role, stage))
+        if role == "main":
+            self.cost = stage.cost
 
-    def transformed(self, change: Callable[[Model], Model], data: Data) -> Estimate:
-        """The same estimate for shifted `data`, which `change` makes a model fit."""
+    def _simplified(self, stage: Stage) -> Stage:
+        """The search again without its unresolved modes, unless they gain beyond chance."""
+        model, records, loss = stage.model, stage.records, stage.loss
+        simpler = model.without_unresolved_modes(records) if self.settings.max_iter else model
+        changed = simpler.parameters.values != model.parameters.values
+        if simpler is model or (changed & ~stage.mask & model.roles.mean).any():
+            return stage
+        with suppress(Infeasible):
+            other = self._from_near(simpler, records, loss, stage.mask, ROUGH, stage.planes)
+            unit = 1.0 if loss.criterion is Criterion.OL_WQPEM else stage.cost
+            if other.solution.at.value < stage.solution.at.value + _MODE * unit:
+                return other._replace(gained=stage.gained)
+        return stage
 
-        def changed(weight: ModelWeight) -> ModelWeight:
-            model = change(weight.model)
-            return ModelWeight(model, self.initial, self._carried(weight, model, data))
+    def _from_near(
+        self,
+        model: Model,
+        records: Records,
+        loss: Loss,
+        searched: Mask,
+        tolerance: float | None = None,
+        planes: Sequence[Array] = (),
+        max_iter: float = math.inf,
+    ) -> Stage:
+        tolerance, settings = tolerance or self.tolerance(model, records, loss), self.settings
+        if max_iter < settings.max_iter:
+            settings = replace(settings, max_iter=int(max_iter))
+        stage = minimise(model, records, loss, searched, tolerance, settings, planes)
+        if loss.criterion is Criterion.OL_WQPEM and settings.max_iter and not planes:
+            return with_noise_orders(stage, tolerance, settings)
+        return stage
 
-        stages = tuple(
-            stage._replace(weight=changed(stage.weight))
-            if isinstance(stage.weight, ModelWeight)
-            else stage
-            for stage in self.stages
+    def _from_afar(
+        self,
+        model: Model,
+        records: Records,
+        loss: Loss,
+        searched: Mask,
+        tolerance: float | None,
+        thrifty: bool = False,
+    ) -> Stage:
+        """From coarse to fine. A part counts only if it gains more than its own noise explains."""
+        dear = loss.criterion >= Criterion.OL_QPEM and model.roles.process_noise
+        weight, whole = loss.weight, sum(self.data.lengths)
+
+        def affordable() -> float:
+            cost = (
+                thrifty
+                and dear
+                and model.frozen(records.data, self.initial, True).covariance_cost()
+            )
+            return max(_WORK / (cost * (8 + searched.sum())), _SHARE * whole) if cost else math.inf
+
+        def cut(model: Model, records: Records, samples: int) -> Records:
+            if thrifty and not searched.all():
+                return part_for_noise(model, records, samples)
+            return records.part(model, samples)
+
+        done = 0
+        for part, _ in ever_longer(self.data, self.initial, _DEAR_PART if dear else _PART):
+            if part is self.data or isinstance(weight, MatrixWeight):
+                break
+            rough = cut(model, records, sum(part.lengths))
+            size = sum(rough.data.lengths)
+            if 2 * size > (affordable() if done else whole):
+                break
+            if size <= done:
+                continue
+            done = size
+            with suppress(Infeasible):
+                stage = self._from_near(
+                    model, rough, loss.without_starts(rough.initial), searched, 1.0, (), _PATIENCE
+                )
+                if stage.is_beyond_chance:
+                    model, searched = stage.model, stage.mask
+        if whole > 4 * _DEAR_PART and (samples := affordable()) < whole:
+            records = cut(model, records, int(min(samples, whole / 2)))
+            tolerance = self.options.tolerance or 1.0
+        return self._from_near(model, records, loss, searched, tolerance)
+
+    def _with_huber_loss(self, stage: Stage) -> Stage:
+        """The stage again under Huber's loss, until its limits suit the errors that it leaves."""
+        plain, before = stage.loss, np.full(self.data.ny, np.inf)
+        tolerance = self.tolerance(stage.model, stage.records, plain)
+        for _ in range(8):
+            limits = np.full(self.data.ny, _HUBER)
+            if plain.criterion is not Criterion.OL_WQPEM:  # which fits the scale itself
+                sizes = np.abs(typical_residuals(stage.model, stage.records, plain)).T
+                limits *= [np.median(x[x > 0]) / 0.6745 if x.any() else np.inf for x in sizes]
+            if (limits > 0.95 * before).all():
+                break
+            loss, before = plain._replace(limits=limits), limits
+            stage = minimise(
+                stage.model, stage.records, loss, stage.mask, tolerance, self.settings, stage.planes
+            )
+        return stage
+
+    def with_floors(self, floors: Array) -> None:
+        """Keep the variance of each output's measurement noise above its entry from here on."""
+        p = self.model.parameters
+        lower = p.lower.copy()
+        for i, floor in zip(self.model.roles.measurement, floors.tolist(), strict=False):
+            if i >= 0:
+                lower[i] = max(lower[i], min(floor, p.upper[i]))
+        self.settings = replace(
+            self.settings, lower=dict(zip(p.names, lower.tolist(), strict=True))
         )
-        trace = self.trace
-        if trace is not None:
-            trace = np.array([change(with_theta(self.model, row)).theta() for row in trace])
-        return replace(self.equivalent(change(self.model), data), stages=stages, trace=trace)
-
-    def _carried(self, old: Estimate | ModelWeight, model: Model, data: Data) -> list[Array] | None:
-        """The start states of `old` for `model`. A new search might end in a saturation."""
-        if not (old.starts and len(old.starts[0])):
-            return old.starts
-        assert isinstance(old.model, Chain) and isinstance(model, Chain)
-        return gauge.carried(old.starts, (old.model, self.data), (model, data))
-
-    def _at_an_integrator(
-        self, objective: Objective, stuck: Solution, limits: dict[str, Any]
-    ) -> tuple[Objective, Solution]:
-        """Finish along the edge. That is a minimum, as at a bound, unless y asks to cross it."""
-        model, criterion = with_theta(self.model, stuck.theta), objective.criterion
-        assert objective.basis is not None
-        basis = along_the_edge(model, objective.basis, max(map(len, self.data)))
-        if basis is None:
-            return objective, stuck
-        weight = objective.errors.weight
-        held = replace(self, starts=objective.starts).objective(criterion, weight, basis)
-        found = held.minimise(stuck.theta, **limits)
-        there = replace(self, starts=held.starts)
-        z, within = (
-            there.objective(criterion, weight, one)(found.theta).z
-            for one in (objective.basis, basis)
-        )
-        unit = 1.0 if objective.likelihood else found.at.value / objective.samples
-        if not (found.converged and z @ z - within @ within < _CROSSING * unit):
-            return held, found._replace(converged=False, message=stuck.message)
-        message = f"{found.message}, with a pole that the data cannot tell from an integrator"
-        return held, found._replace(message=message, iterations=stuck.iterations + found.iterations)
-
-    def _from_a_part(self, objective: Objective) -> Array:
-        """A better start for a dear criterion, found on an eighth of the data."""
-        part = self.part(sum(map(len, self.data)) // 8)
-        if 2 * part.data.observed > objective.samples or part.data.observed < 50 * len(self.theta):
-            return self.theta
-        try:
-            rough = part.refined(objective.criterion, objective.basis, role=None, tolerance=1.0)
-            judge = self.part(sum(map(len, self.data)) // 3).objective(objective.criterion)
-            # A part may say little about some parameters, or the start may be good already.
-            if judge.value(rough.theta) < judge.value(self.theta):
-                return rough.theta
-        except Infeasible:
-            pass
-        return self.theta

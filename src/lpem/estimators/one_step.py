@@ -13,11 +13,11 @@ from itertools import islice
 
 import numpy as np
 
+from lpem.data.signals import Array, Data, generator
 from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
-from lpem.estimators.scoring import Frame, Score, concluded, gaussian, opening
+from lpem.estimators.scoring import Frame, Score, conclude, gaussian, opening
 from lpem.models.likelihood.hidden import Degenerate, Hidden
-from lpem.signals import Array, Data, generator
 
 MAX_STEPS = 30
 #: The `Score.distance`, for each parameter, at which steps end: the share that it adds to the
@@ -26,26 +26,30 @@ TOLERANCE = 0.01
 _TRIALS = 6
 
 
-def one_step_ml(start: Estimate) -> Estimate:
+def one_step_ml(start: Estimate) -> None:
     """Step from the finished estimate `start` toward the maximum of the likelihood."""
     options, opened = start.options, opening(start)
     if opened is None:
-        return gaussian(start)
-    hidden, frame, theta = opened
+        gaussian(start)
+        return
+    hidden, data, frame, theta = opened
     rng, tolerance = generator(options.rng, "one-step-ml"), options.tolerance
-    score = Score.at(theta, hidden, start.data, frame, options.particles, rng)
+    score = Score.at(theta, hidden, data, frame, options.particles, rng)
     # Correlated terms give a rougher information, with which the last steps would be many.
     tolerance = tolerance or TOLERANCE * frame.basis.shape[1] * (10 if hidden.correlated else 1)
-    trace, steps = [start.theta], climb(score, hidden, start.data, frame, rng, tolerance)
-    for score in islice(steps, options.max_iter):
+    trace, steps = (
+        [start.model.parameters.values],
+        climb(score, hidden, data, frame, rng, tolerance),
+    )
+    for score in islice(steps, start.settings.max_iter):
         trace.append(score.theta)
-        options.progress.update(f"one-step-ml: step {len(trace) - 1}, at {score.value!r}")
-    limited = len(trace) > options.max_iter
+        start.settings.progress.update(f"one-step-ml: step {len(trace) - 1}, at {score.value!r}")
+    limited = len(trace) > start.settings.max_iter
     reason = "stopped at the limit of max_iter" if limited else "stopped, as no step gains"
     distance = score.distance(frame)
     # A step that noise hides, or that a kink spoils, is not worth a warning if it is short.
     converged = distance <= tolerance or (not limited and distance <= 0.5)
-    return concluded(start, score, trace, distance, None if converged else reason)
+    conclude(start, score, trace, distance, None if converged else reason)
 
 
 def climb(

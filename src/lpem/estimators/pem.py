@@ -1,349 +1,314 @@
-"""The four linear prediction-error estimators, each as a sequence of solver runs.
+"""The four linear prediction-error estimators, each as a sequence of searches.
 
 Each takes an `Estimate` that holds the user's model, which may lack values, and finishes it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
-from scipy.linalg import qr
+from scipy.linalg import null_space, qr
 
+from lpem._core.linear.burg import autoregression
+from lpem.data.signals import Array, Mask
 from lpem.errors import Infeasible
-from lpem.estimators import roles, starts
-from lpem.estimators.criterion.subspace import selection
-from lpem.estimators.criterion.weights import MatrixWeight, ModelWeight
-from lpem.estimators.estimate import ROUGH, Estimate, Stage
-from lpem.estimators.solving.solver import Solution
-from lpem.models.chain import Chain
-from lpem.models.general import GeneralModel
+from lpem.estimators.estimate import ROUGH, Estimate
+from lpem.models.base import Model
+from lpem.models.loss import Loss, ModelWeight
 from lpem.models.point import Criterion
-from lpem.signals import Array
+from lpem.models.records import Records
+from lpem.models.roles import Roles
+from lpem.models.search import bind, minimise, typical_residuals
 
-#: The tolerance, in noise variances, of a run whose end another search will leave well behind.
-START = 1.0
-_LAP = 32  # iterations
-_QUIET = 0.02  # of the spread of y
-_SPOILT = 50.0  # noise variances by which a fit of the mean has left its valley
-_EXACT = 1e-8  # residuals below this share of the spread of y are rounding errors
+OE, OE_WEIGHTED, OL, OL_WEIGHTED = Criterion
+_EXACT = 1e-8  # errors below this share of the spread of y are rounding
+#: Beside a process noise, the floor of the variance of v is the smaller of these shares: of the
+#: errors' variance, and of the lowest point of their spectrum. Less leaves Σ nearly singular.
+_FLOOR = (1e-4, 0.1)
 
 
-def oe_qpem(estimate: Estimate) -> Estimate:
+def oe_qpem(estimate: Estimate, starts: Sequence[Model] = ()) -> None:
     """Minimise ‖y − μ‖², then fit the noise."""
-    estimate = fit_mean(estimate)
-    return _noise_free(estimate) or _fit_noise_after_mean(estimate)
+    estimate.begin(starts or candidates(estimate), estimate.loss(OE), attrgetter("told"))
+    if not finished_without_noise(estimate):
+        _fit_noise_after_mean(estimate)
 
 
-def oe_wqpem(estimate: Estimate) -> Estimate:
+def oe_wqpem(estimate: Estimate) -> None:
     """Minimise (y − μ)ᵀ W (y − μ), with the user's W or with Σ⁻¹ at the OE-QPEM estimate."""
     weight = estimate.options.weight
+    estimate.begin(
+        candidates(estimate),
+        estimate.loss(OE),
+        _unmasked if weight else attrgetter("told"),
+        "first",
+        ROUGH / 100,
+    )
+    if finished_without_noise(estimate):
+        return
+    if weight is None:
+        fit_noise(estimate, _outside_mean)
+    loss = estimate.loss(OE_WEIGHTED, weight or estimate.weight())
+    estimate.refine(loss, estimate.model.roles.told)
     if weight is not None:
-        estimate = _best(_candidates(estimate), _rough_mean)
-        estimate = estimate.refined(Criterion.OE_WQPEM, _mean_basis(estimate), weight)
-        return _fit_noise_after_mean(estimate)
-    estimate = fit_mean(estimate, role="first", tolerance=ROUGH / 10)
-    if exact := _noise_free(estimate):
-        return exact
-    estimate = fit_noise(estimate)
-    return estimate.refined(Criterion.OE_WQPEM, _mean_basis(estimate), estimate.weight())
+        _fit_noise_after_mean(estimate)
 
 
-def ol_qpem(estimate: Estimate) -> Estimate:
+def ol_qpem(estimate: Estimate) -> None:
     """Minimise ‖e‖², then fit the scale of Σ, on which e does not depend."""
-    return fit_innovations(estimate, _ol_qpem)
-
-
-def ol_wqpem(estimate: Estimate) -> Estimate:
-    """Minimise eᵀ Λ⁻¹ e + log det Λ."""
-    return fit_innovations(estimate, lambda start: start.refined(Criterion.OL_WQPEM))
-
-
-def fit_mean(
-    estimate: Estimate, role: str | None = "main", tolerance: float | None = None
-) -> Estimate:
-    """The best OE-QPEM fit from the candidate starts. Noise parameters may still lack values."""
-    return _best(
-        _candidates(estimate),
-        lambda start: start.refined(
-            Criterion.OE_QPEM, _mean_basis(start), role=role, tolerance=tolerance
-        ),
-    )
-
-
-def _rough_mean(start: Estimate) -> Estimate:
-    """OE-QPEM as far as it serves another search, whose minimum lies some noise variances away.
-
-    It would follow a flat valley to its very end, so it holds w where f can stand in for that.
-    """
-    masked, basis = roles.masked_variances(start.model), _mean_basis(start)
-    basis = basis[:, ~basis[masked].any(axis=0)]
-    fitted = _in_laps(start, basis)
-    if not (masked.any() and fitted.cost < (_QUIET * _spread(start)) ** 2):
-        return fitted
-    # Errors this small may all come from holding a w that the data do not have.
-    parameters = fitted.model.parameters
-    theta = np.clip(np.where(masked, 0.0, fitted.theta), parameters.lower, parameters.upper)
-    with suppress(Infeasible):
-        quiet = _in_laps(replace(fitted, model=roles.with_theta(fitted.model, theta)), basis)
-        return quiet if _beats(quiet, fitted) else fitted
-    return fitted
-
-
-def _in_laps(start: Estimate, basis: Array) -> Estimate:
-    """A rough OE-QPEM run that goes beyond one lap only while much is left to gain."""
-    options = start.options
-    lap = replace(start, options=replace(options, max_iter=min(options.max_iter, _LAP)))
-    tolerance = START + start.objective(Criterion.OE_QPEM).lure
-    for _ in range(max(options.max_iter // _LAP, 1)):
-        lap = replace(lap, stages=()).refined(Criterion.OE_QPEM, basis, tolerance=tolerance)
-        _, (value, z, _), _, _, iterations = lap.main.solution
-        if iterations < _LAP or z @ z < 0.1 * value:
-            break
-    return replace(lap, stages=(), options=options)
-
-
-def fit_noise(estimate: Estimate) -> Estimate:
-    """Fit what the mean cannot tell by OL-WQPEM, with the rest held."""
-    model = estimate.model
-    outside, colours = roles.noise_only(model), roles.process_colours(model)
-    if not (outside.any() or colours.any()):
-        return estimate
-    if white := _white_variance(estimate):
-        return white
-    if colours.any():  # the variance of e in w = H e must follow H
-        outside = outside | colours | roles.process_variances(model)
-    return _with_noise_start(estimate).refined(Criterion.OL_WQPEM, selection(outside), role="noise")
-
-
-def start_of(
-    estimate: Estimate, criterion: Criterion
-) -> tuple[Estimate, Array, ModelWeight | MatrixWeight | None]:
-    """The start values, the basis and the weight of a search on `criterion`."""
-    weight = estimate.options.weight
-    start = _candidates(estimate)[0]
-    if criterion is Criterion.OE_WQPEM and weight is None:
-        start = oe_qpem(start)
-        weight = start.weight()
-    if criterion <= Criterion.OE_WQPEM:
-        return start, _mean_basis(start), weight
-    if np.isnan(estimate.theta).any():
-        start = _with_noise_start(_rough_mean(start), renew=True)
-    held = scalings(start)[1] if criterion is Criterion.OL_QPEM else False
-    return start, selection(~(np.zeros(len(start.theta), dtype=bool) | held)), None
-
-
-def _candidates(estimate: Estimate) -> list[Estimate]:
-    found = starts.candidates_with_states(estimate.model, estimate.data, estimate.initial)
-    return [
-        estimate
-        if model is estimate.model
-        else replace(estimate, model=model, starts=states or estimate.starts)
-        for model, states in found
-    ]
-
-
-def _best(candidates: list[Estimate], finish: Callable[[Estimate], Estimate]) -> Estimate:
-    """The lowest cost; among near ties, the earlier candidate."""
-    if len(candidates) == 1:
-        return finish(candidates[0])
-    best: Estimate | None = None
-    for index, candidate in enumerate(candidates):
-        try:
-            fitted = finish(candidate)
-        except Infeasible:
-            if best is None and index == len(candidates) - 1:
-                raise
-            continue
-        if best is None or _beats(fitted, best):
-            best = fitted
-    assert best is not None
-    return best
-
-
-def _beats(one: Estimate, other: Estimate) -> bool:
-    """Whether `one` is lower by more than a tie. A tie goes to `other`, unless only `one` ended."""
-    likelihood = any(s.role == "main" and s.criterion is Criterion.OL_WQPEM for s in one.stages)
-    tie = 0.1 * (1 if likelihood else other.cost) / one.data.observed
-    ended = one.stages and one.stages[-1].solution.converged > other.stages[-1].solution.converged
-    return one.cost < other.cost + (tie if ended else -tie)
-
-
-def _mean_basis(estimate: Estimate) -> Array:
-    return selection(~(roles.noise_only(estimate.model) | roles.process_colours(estimate.model)))
-
-
-def _with_noise_start(estimate: Estimate, renew: bool = False) -> Estimate:
-    model = starts.noise_start(
-        estimate.model, estimate.data, estimate.initial, estimate.starts, renew=renew
-    )
-    return estimate if model is estimate.model else replace(estimate, model=model)
-
-
-def _fit_noise_after_mean(mean: Estimate) -> Estimate:
-    if not roles.process_colours(mean.model).any():
-        return fit_noise(mean)
-    main = mean.main
-    with suppress(Infeasible):
-        # The colour moves the variance of w, which the mean contains and has the last word on.
-        both = fit_noise(mean)
-        stages = tuple(s._replace(role="first") if s is main else s for s in both.stages)
-        both = replace(both, stages=stages).refined(main.criterion, main.basis, main.weight)
-        if (
-            both.cost
-            < mean.cost * (1 + _SPOILT / mean.data.observed) + (_EXACT * _spread(mean)) ** 2
-        ):
-            return _fit_measurement_noise(both)
-    # Far along a flat valley, f is so contorted that no other w suits it.
-    plain = _fit_measurement_noise(mean)
-    *earlier, last = plain.stages
-    failed = last.solution._replace(converged=False, message="no colour of w suited the mean")
-    return replace(plain, stages=(*earlier, last._replace(solution=failed)))
-
-
-def _fit_measurement_noise(estimate: Estimate) -> Estimate:
-    outside = roles.noise_only(estimate.model)
-    forgotten = np.where(outside, np.nan, estimate.theta)  # v's values suited another w
-    estimate = _completed(replace(estimate, model=roles.with_theta(estimate.model, forgotten)))
-    return estimate.refined(Criterion.OL_WQPEM, selection(outside), role="noise")
-
-
-def _white_variance(estimate: Estimate) -> Estimate | None:
-    """OL-WQPEM in closed form, where all it can fit is the variance of white errors."""
-    model, outside = estimate.model, roles.noise_only(estimate.model)
-    last = estimate.stages[-1]
-    if not (
-        isinstance(model, Chain)
-        and roles.has_white_errors(model)
-        and last.criterion is Criterion.OE_QPEM
-        and estimate.options.prefilter is None
-        and np.count_nonzero(outside) == 1
+    if not _fit_innovations(
+        estimate, OL, lambda roles: roles.variances & (not roles.process_noise)
     ):
-        return None
-    var, gain = model.links.v[0].terms
-    if (getattr(var, "gain", 0), getattr(var, "shift", 0), gain) != (1, 0, 1):
-        return None
-    return _set_variances(estimate, outside)
+        return
+    roles, theta = estimate.model.roles, estimate.model.parameters.coordinates
+    if not roles.process_noise:  # then only the first few e know of the variances
+        fit_noise(estimate, attrgetter("variances"))
+        return
+    sizes = np.flatnonzero((roles.variances | roles.noise_only) & (theta != 0))
+    at = bind(estimate.model, estimate.records, estimate.main.loss, sizes, gains=())(theta[sizes])
+    _, values, axes = np.linalg.svd(at.R * theta[sizes])
+    rays = axes[values <= 1e-5 * np.sqrt(at.criterion)]
+    if len(rays):
+        rays = np.linalg.solve(
+            rays[:, qr(rays, mode="r", pivoting=True)[1][: len(rays)]], rays
+        ).round(3)
+        scaled, planes = (
+            np.zeros(len(theta), dtype=bool),
+            np.zeros((len(sizes) - len(rays), len(theta))),
+        )
+        scaled[sizes], planes[:, sizes] = rays.any(axis=0), null_space(rays).T / theta[sizes]
+        estimate.refine(estimate.loss(OL_WEIGHTED), scaled, "noise", planes=list(planes))
 
 
-def _set_variances(estimate: Estimate, mask: roles.Mask) -> Estimate:
-    """With the parameters in `mask` at the mean square of the residuals, and never quite zero."""
-    parameters, last = estimate.model.parameters, estimate.stages[-1].solution
-    var = estimate.cost or (np.finfo(float).eps * _spread(estimate)) ** 2
-    if roles.has_process_noise(estimate.model):  # whose part of Σ is zero only to rounding
-        var = max(var, (_EXACT / 100 * _spread(estimate)) ** 2)
-    theta = np.where(
-        mask, np.minimum(np.maximum(var, parameters.lower), parameters.upper), estimate.theta
+def ol_wqpem(estimate: Estimate) -> None:
+    """Minimise eᵀ Λ⁻¹ e + log det Λ."""
+    _fit_innovations(estimate, OL_WEIGHTED, lambda roles: roles.between & False)
+
+
+def output_by_output(estimate: Estimate) -> None:
+    """OL-WQPEM as if the outputs' noises were uncorrelated, and then their covariance.
+
+    No output is predicted from another's past, so on most plants the model is not exact. A joint
+    criterion would then spoil each output's own prediction to make the errors more alike.
+    """
+    if (
+        _fit_innovations(estimate, OL_WEIGHTED, attrgetter("between"))
+        and estimate.model.roles.between.any()
+    ):
+        fit_noise(estimate, attrgetter("variances"))
+
+
+def candidates(estimate: Estimate) -> Sequence[Model]:
+    """Start values, about the inputs' means unless a penalty is on the parameters as they are."""
+    model, data, initial = estimate.model, estimate.data, estimate.initial
+    if estimate.settings.penalty is None:
+        model = model.centred(data, initial)
+    return model.start_values(data, initial)
+
+
+def start_of(estimate: Estimate, criterion: Criterion) -> tuple[Model, Loss, Mask]:
+    """For a search of `criterion` by other means: its start values, its loss, and what it tells."""
+    starts, weight = candidates(estimate), estimate.options.weight
+    estimate.model, estimate.records = starts[0], Records.known(estimate.data, estimate.initial)
+    if criterion is OE_WEIGHTED and weight is None:
+        oe_qpem(estimate, starts)
+        weight = ModelWeight(estimate.weight().model, estimate.initial)
+    elif criterion >= OL and np.isnan(starts[0].parameters.coordinates).any():
+        with_noise_start(estimate, fit_mean(estimate, starts))
+    model = estimate.model.reported(estimate.records, False).model
+    roles = model.roles
+    idle = roles.variances & (criterion is OL and not roles.process_noise)
+    return (
+        model,
+        estimate.loss(criterion, weight),
+        roles.mean if criterion <= OE_WEIGHTED else ~idle,
     )
-    solution = Solution(theta, last.at, True, "the variance is that of the residuals", 0)
-    stage = Stage(Criterion.OL_WQPEM, None, selection(mask), solution, "noise")
-    model = roles.with_theta(estimate.model, theta)
-    return replace(estimate, model=model, stages=(*estimate.stages, stage))
 
 
-def _spread(estimate: Estimate) -> float:
-    """The least range of a channel of y, from a sample of it."""
+def fit_mean(estimate: Estimate, starts: Sequence[Model]) -> Array:
+    """The mean under stationary autoregressive errors, which needs no noise model. Returns y − μ.
+
+    A process noise that the nonlinearity can stand in for is left out, as the mean cannot tell it.
+    """
+    if estimate.settings.max_iter and starts[0].roles.masked.any():
+        starts = [
+            one.with_coordinates(
+                np.where(one.roles.masked, one.parameters.lower.clip(0), one.parameters.coordinates)
+            )
+            for one in starts
+        ]
+    data, initial, model = estimate.data, estimate.initial, starts[0]
+    if model.roles.near_start:
+        first = Records.of(model, data, initial, False)
+        stage = minimise(model, first, Loss(OE), model.roles.offsets, 1.0, estimate.settings)
+        errors = typical_residuals(stage.model, stage.records, Loss(OE))
+        starts = [stage.model, *starts[1:]]
+    else:
+        estimate.begin(starts, Loss(OE), _unmasked, "first", ROUGH)
+        errors = estimate.errors()
+        estimate.unweighted = estimate.model, errors
+    for attempt in range(3):
+        loss, noise = Loss(OE), model.stationary_noise(errors)
+        if noise is not None:
+            loss = Loss(OE_WEIGHTED, ModelWeight(noise.frozen(data, initial, True), initial))
+        elif estimate.stages:
+            break
+        estimate.stages.clear()
+        if attempt:
+            estimate.refine(loss, _unmasked(estimate.model.roles), "first", ROUGH)
+        else:
+            estimate.begin(starts, loss, _unmasked, "first", ROUGH)
+        before, errors = errors, estimate.errors()
+        if np.vdot(errors, errors) >= 0.5 * np.vdot(before, before):
+            break  # or else the weight was that of a poor start
+    return errors
+
+
+def levels(errors: Array) -> tuple[Array, Array]:
+    """For each output, the variance of its errors and a lower bound for their spectrum."""
+    fits = [autoregression(e.copy(), 12) for e in errors.T]
+    variances = np.einsum("ij,ij->j", errors, errors) / np.count_nonzero(errors, axis=0).clip(1)
+    return variances, np.array([variance / np.abs(a).sum() ** 2 for a, variance in fits])
+
+
+def _set_floors(estimate: Estimate, errors: Array) -> None:
+    roles = estimate.model.roles
+    if roles.process_noise and max(roles.measurement, default=-1) >= 0:
+        variances, lowest = levels(errors)
+        estimate.with_floors(np.minimum(_FLOOR[0] * variances, _FLOOR[1] * lowest))
+
+
+def with_noise_start(estimate: Estimate, errors: Array, stand_in: bool = False) -> None:
+    """Give the noise a floor, and the values that it lacks."""
+    _set_floors(estimate, errors)
+    estimate.model = estimate.model.noise_start(
+        estimate.records, errors, estimate.settings, stand_in
+    )
+
+
+def _with_mean_kept(estimate: Estimate, errors: Array) -> None:
+    """Give values to the parameters that μ is free of, and to no others."""
+    theta, plain = estimate.model.parameters.coordinates, replace(estimate.settings, max_iter=0)
+    _set_floors(estimate, errors)
+    other = estimate.model.noise_start(estimate.records, errors, plain)
+    kept = np.where(estimate.model.roles.noise_only, other.parameters.coordinates, theta)
+    estimate.model = estimate.model.with_coordinates(kept)
+
+
+def fit_noise(
+    estimate: Estimate,
+    select: Callable[[Roles], Mask],
+    role: str = "noise",
+    errors: Array | None = None,
+    stand_in: bool = False,
+) -> None:
+    """Fit these parameters by OL-WQPEM, with the rest held."""
+    roles = estimate.model.roles
+    if not ((searched := select(roles)).any() and estimate.model.has_covariance):
+        return
+    last = estimate.stages[-1][1]
+    plain = last.loss == (OE, None, None, None) or last.loss == (OL, None, None, None)
+    if roles.white and plain and searched.nonzero()[0].tolist() == list(roles.measurement):
+        _set_mean_squares(estimate, last.cost)
+        return
+    if last.loss.criterion <= OE_WEIGHTED:
+        errors = estimate.errors() if errors is None else errors
+        if searched[roles.process].all():
+            with_noise_start(estimate, errors, stand_in)
+        else:
+            _with_mean_kept(estimate, errors)
+    estimate.search(estimate.loss(OL_WEIGHTED), select(estimate.model.roles), role, thrifty=True)
+
+
+def finished_without_noise(estimate: Estimate, errors: Array | None = None) -> bool:
+    """Finish the estimate if a fit of the mean left only rounding, which no weight improves."""
+    role, last = estimate.stages[-1]
     y = max(estimate.data, key=len).y
     y = y[:: len(y) // 256 | 1]
-    return float(np.fmin.reduce(np.fmax.reduce(y) - np.fmin.reduce(y)))
+    spread = float(np.fmin.reduce(np.fmax.reduce(y) - np.fmin.reduce(y)))
+    if (
+        not (last.cost if errors is None else np.vdot(errors, errors) / errors.size)
+        <= (_EXACT * spread) ** 2
+    ):
+        return False
+    if role != "main":
+        estimate.stages.pop()
+        estimate.refine(estimate.loss(OE), _unmasked(estimate.model.roles))
+    estimate.method, estimate.exact = OE.method, True
+    roles = estimate.model.roles
+    # A process noise's part of Σ is zero only to rounding.
+    least = (spread * (_EXACT / 100 if roles.process_noise else np.finfo(float).eps)) ** 2
+    _set_mean_squares(estimate, max(estimate.cost, least))
+    if len(estimate.mean_squares) < np.count_nonzero(roles.noise_only):
+        _with_mean_kept(estimate, np.zeros((1, estimate.data.ny)))
+    return True
 
 
-def _noise_free(estimate: Estimate) -> Estimate | None:
-    """The finished estimate if a mean fit left only rounding errors, which no weight improves."""
-    limit = (_EXACT * _spread(estimate)) ** 2
-    if not estimate.cost <= limit:
-        return None
-    model, process = estimate.model, roles.process_variances(estimate.model)
-    held = roles.noise_only(model) | roles.process_colours(model)
-    theta = np.where(np.isnan(estimate.theta), 0.0, estimate.theta)
-    theta = np.clip(np.where(process, 0.0, theta), model.parameters.lower, model.parameters.upper)
-    quiet = replace(estimate, model=roles.with_theta(model, theta), stages=())
-    quiet = quiet.refined(Criterion.OE_QPEM, selection(~(held | process)))
-    if not quiet.cost <= limit:  # the data are a mean, and w is part of it
-        quiet = replace(estimate, stages=()).refined(Criterion.OE_QPEM, selection(~held))
-        quiet = replace(quiet, model=roles.with_theta(model, np.nan_to_num(quiet.theta)))
-    if isinstance(quiet.model, GeneralModel):  # a search would only chase the rounding errors
-        return _with_noise_start(replace(quiet, model=quiet.model.with_guessed(model.params)))
-    diagonal = model.parameters.lower >= 0
-    return _set_variances(quiet, roles.variances(model) & ~process & diagonal)
+def _unmasked(roles: Roles) -> Mask:
+    return roles.mean & ~roles.masked
 
 
-def fit_innovations(estimate: Estimate, finish: Callable[[Estimate], Estimate]) -> Estimate:
-    """`finish` from the start values if they include the noise, and else from a fit of the mean."""
-    given = not np.isnan(estimate.theta).any()
-    linear = isinstance(estimate.model, Chain) and not (
-        estimate.model.links.f or estimate.model.links.f0
+def _outside_mean(roles: Roles) -> Mask:
+    """What the mean cannot tell, and what must follow it, as the variance of e in w = H e does."""
+    if roles.hidden.any():
+        return roles.with_noise
+    return ~roles.mean | (roles.process if (roles.process & ~roles.mean).any() else False)
+
+
+def _set_mean_squares(estimate: Estimate, variance: float) -> None:
+    """OL-WQPEM in closed form, where all that it can fit is the variance of white errors."""
+    p, theta = estimate.model.parameters, estimate.model.parameters.coordinates.copy()
+    for output, i in enumerate(estimate.model.roles.measurement):
+        if i >= 0:
+            theta[i], estimate.mean_squares[output] = min(max(variance, p.lower[i]), p.upper[i]), i
+    estimate.model = estimate.model.with_coordinates(theta)
+
+
+def _fit_noise_after_mean(estimate: Estimate) -> None:
+    main, searched = estimate.main, _outside_mean(estimate.model.roles)
+    again = (searched & estimate.model.roles.mean).any()
+    fit_noise(estimate, _outside_mean)
+    if again:  # the mean has the last word on the variance of w
+        estimate.stages[:] = [
+            ("first" if one is main else role, one) for role, one in estimate.stages
+        ]
+        estimate.refine(main.loss._replace(limits=None), estimate.model.roles.told)
+
+
+def _fit_innovations(
+    estimate: Estimate, criterion: Criterion, held: Callable[[Roles], Mask]
+) -> bool:
+    """Search all but the `held` parameters. False if the data are free of noise, and need no more.
+
+    Where the start values include the noise, a fit of the mean alone could spoil them, as it does
+    under feedback.
+    """
+    starts, loss = candidates(estimate), estimate.loss(criterion)
+    roles, theta = starts[0].roles, starts[0].parameters.coordinates
+    given = not np.count_nonzero(
+        np.isnan(theta if roles.exact else estimate.model.parameters.values)
     )
-    candidates, direct = _candidates(estimate), None
-    if given or linear:  # a fit of the mean alone would spoil these starts, as under feedback
+    floorless = not roles.process_noise or max(roles.measurement, default=-1) < 0
+    if given and (
+        roles.exact or not estimate.settings.max_iter or (floorless and not roles.noise_only.any())
+    ):
         try:
-            direct = _best(candidates, lambda start: finish(_completed(start)))
+            estimate.begin(starts, loss, lambda roles: ~held(roles))
+            return True
         except Infeasible:
-            pass
-        else:
-            least = direct.theta[roles.variances(direct.model)].max(initial=0.0) or np.inf
-            if direct.solution.converged and least > (1e3 * _EXACT * _spread(estimate)) ** 2:
-                return direct
-    try:
-        mean = _best(candidates, _rough_mean)
-        if exact := _noise_free(mean):
-            return exact
-        other = finish(_with_noise_start(mean, renew=True))
-    except Infeasible:
-        if direct is None:
-            raise
-        return direct
-    return other if direct is None or _beats(other, direct) else direct
-
-
-def _completed(estimate: Estimate) -> Estimate:
-    return _with_noise_start(estimate) if np.isnan(estimate.theta).any() else estimate
-
-
-def _ol_qpem(estimate: Estimate, again: bool = True) -> Estimate:
-    _, held = scalings(estimate)
-    found = estimate.refined(Criterion.OL_QPEM, selection(~held))
-    rays, idle = scalings(found)
-    if idle.sum() > held.sum() or (idle.any() and not found.solution.converged):
-        # A noise has vanished on the way, and e no longer depends on the size of the other.
-        found = replace(found, stages=estimate.stages).refined(Criterion.OL_QPEM, selection(~idle))
-        rays, idle = scalings(found)
-    if not idle.any():
-        return found
-    scaled, process = (
-        found.refined(Criterion.OL_WQPEM, rays, role="noise"),
-        roles.process_variances(found.model),
-    )
-    if again and process.any():
-        before, after = (x.objective(Criterion.OL_QPEM).value(x.theta) for x in (found, scaled))
-        if after > before * (1 + 1 / found.data.observed):
-            # v had grown until it drowned w, so at v's true size the same e needs w to vanish.
-            quiet = roles.with_theta(found.model, np.where(process, 0.0, found.theta))
-            found = replace(found, model=quiet, stages=estimate.stages)
-            found = found.refined(Criterion.OL_QPEM, selection(~(idle | process)), role=None)
-            return _ol_qpem(found.refined(Criterion.OL_WQPEM, rays, role=None), again=False)
-    return scaled
-
-
-def scalings(estimate: Estimate) -> tuple[Array, roles.Mask]:
-    """The ways to scale noise parameters without changing e, and one parameter to hold for each."""
-    theta, model = estimate.theta, estimate.model
-    held = roles.variances(model) & roles.noise_only(model)
-    if not roles.has_process_noise(model):  # then only the first few e know of v's covariance
-        return selection(held), held
-    held = roles.used_by(model, ())
-    rays = (
-        selection((roles.variances(model) | roles.noise_only(model)) & (theta != 0)).T * theta
-    ).T
-    if not rays.size:
-        return rays, held
-    value, _, R = estimate.objective(Criterion.OL_QPEM, basis=rays)(theta)
-    _, sizes, axes = np.linalg.svd(R)
-    null = axes[sizes <= 1e-6 * np.sqrt(value)]
-    if len(null):
-        order = qr(null, mode="r", pivoting=True)[1][: len(null)]
-        null = np.linalg.solve(null[:, order], null).round(4)
-        held = np.count_nonzero(rays[:, order], axis=1) > 0
-    return rays @ null.T, held
+            if not roles.exact:
+                raise
+    errors = fit_mean(estimate, starts)
+    if finished_without_noise(estimate, errors):
+        return False
+    roles = estimate.model.roles
+    if roles.process_noise and criterion is OL:  # e says little of the noises' sizes
+        fit_noise(estimate, attrgetter("with_noise"), "first", errors)
+    else:
+        with_noise_start(estimate, errors)
+    estimate.stages.clear()
+    estimate.search(loss, ~held(estimate.model.roles))
+    return True

@@ -12,12 +12,12 @@ from itertools import islice
 
 import numpy as np
 
+from lpem.data.signals import Array, Data, generator
 from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
 from lpem.estimators.one_step import climb
-from lpem.estimators.scoring import Frame, Score, concluded, gaussian, opening
+from lpem.estimators.scoring import Frame, Score, conclude, gaussian, opening
 from lpem.models.likelihood.hidden import Degenerate, Hidden
-from lpem.signals import Array, Data, generator
 
 PARTICLES = 20
 ITERATIONS = 2000
@@ -35,19 +35,20 @@ def step_size(iteration: int) -> float:
     return 0.9 if iteration <= 100 else iteration**-0.7
 
 
-def cpf_saem(start: Estimate) -> Estimate:
+def cpf_saem(start: Estimate) -> None:
     """Iterate from the finished estimate `start`."""
     options, opened = start.options, opening(start)
     if opened is None:
-        return gaussian(start)
-    hidden, frame, theta = opened
+        gaussian(start)
+        return
+    hidden, data, frame, theta = opened
     hidden.check_sampler()
     rng = generator(options.rng, "cpf-saem")
-    sampler = _Sampler(hidden, start.data, frame, options.particles or PARTICLES, rng)
+    sampler = _Sampler(hidden, data, frame, options.particles or PARTICLES, rng)
     for _ in range(_WARM_UP):
         gradient, curvature = sampler.draw(theta)
-    trace, average = [start.theta], curvature
-    for iteration in range(1, options.max_iter + 1):
+    trace, average = [start.model.parameters.values], curvature
+    for iteration in range(1, start.settings.max_iter + 1):
         gamma = step_size(iteration)
         average = (1 - gamma) * average + gamma * curvature
         inverse = np.linalg.inv(average + sampler.ridge).astype(float)
@@ -61,15 +62,17 @@ def cpf_saem(start: Estimate) -> Estimate:
             theta = trial
             break
         trace.append(theta)
-        options.progress.update(f"cpf-saem: iteration {iteration}", iteration / options.max_iter)
-    score = Score.at(theta, hidden, start.data, frame, None, rng)
+        start.settings.progress.update(
+            f"cpf-saem: iteration {iteration}", iteration / start.settings.max_iter
+        )
+    score = Score.at(theta, hidden, data, frame, None, rng)
     # Far from the maximum a few samples dominate the information, and make it look near. So the
     # distance is measured at the maximum itself.
-    *_, top = score, *islice(climb(score, hidden, start.data, frame, rng, 0.02), 10)
+    *_, top = score, *islice(climb(score, hidden, data, frame, rng, 0.02), 10)
     distance = top.distance(frame, theta)
     near = distance <= (options.tolerance or TOLERANCE)
     failure = None if near else 'needs more iterations, or method="one-step-ml"'
-    return concluded(start, score, trace, distance, failure)
+    conclude(start, score, trace, distance, failure)
 
 
 class _Sampler:

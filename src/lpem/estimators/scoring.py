@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import null_space
 
-from lpem.estimators.estimate import Estimate, Stage
-from lpem.estimators.influence import column_scale, invert
-from lpem.estimators.roles import with_theta
-from lpem.estimators.solving.solver import Linearisation, Solution
-from lpem.models import gauge
-from lpem.models.chain import Chain
-from lpem.models.likelihood.chain import is_gaussian
+from lpem.data.signals import Array, Data
+from lpem.estimators.estimate import Estimate
+from lpem.models.base import Model
 from lpem.models.likelihood.hidden import Degenerate, Hidden
 from lpem.models.likelihood.value import LogLikelihood, run_filter
+from lpem.models.loss import Loss
 from lpem.models.point import Criterion
-from lpem.signals import Array, Data, Experiment
+from lpem.models.records import Records
+from lpem.models.search import Stage, bind
+from lpem.solve.rank import column_scale, invert
+from lpem.solve.solver import Linearisation, Solution
 
 _STEP = 1e-5  # between lanes, in standard errors
 _APPROACH = 0.8  # the share of the way to a bound that one step may go
@@ -40,16 +39,18 @@ class Frame(NamedTuple):
     blind: Array
 
     @classmethod
-    def of(cls, estimate: Estimate) -> Frame:
-        """From OL-WQPEM's information at the estimate, without the directions that are pinned."""
-        model = estimate.model
-        R = estimate.objective(Criterion.OL_WQPEM)(estimate.theta).R
-        pins = gauge.null_directions(model, estimate.data, estimate.initial)[1]
-        pins = pins / np.linalg.norm(pins / column_scale(R), axis=1, keepdims=True)
-        basis, blind = invert(np.vstack([R, pins]))
-        if len(pins):
-            basis = basis @ null_space(pins @ basis)
-        return cls(basis, model.parameters.lower, model.parameters.upper, blind)
+    def of(cls, model: Model, data: Data, initial: str) -> Frame:
+        """From OL-WQPEM's information at the model's values, without its free gains."""
+        p, records = model.parameters, Records.of(model, data, initial, False)
+        order = np.flatnonzero(~model.redundant(initial, max(data.lengths)))
+        frozen = model.frozen(records.data, initial, True)
+        R = bind(frozen, records, Loss(Criterion.OL_WQPEM), order).sharp(p.coordinates[order]).R
+        root, lost = invert(R)
+        if len(R) > len(order):  # the last rows keep the gains
+            root = root @ null_space(R[len(order) :] @ root)
+        basis, blind = np.zeros((len(p), root.shape[1])), np.zeros((len(lost), len(p)))
+        basis[order], blind[:, order] = root, lost
+        return cls(basis, p.lower, p.upper, blind)
 
     def inside(self, theta: Array) -> Array:
         """The nearest θ that is clear of the bounds, where a variance would have no density."""
@@ -155,66 +156,73 @@ class Score(NamedTuple):
         return max(float(length), 0.0)
 
 
-def opening(start: Estimate) -> tuple[Hidden, Frame, Array] | None:
-    """What to filter, the coordinates, and the first θ; None if y is Gaussian at `start`."""
-    if _is_exact(start):
+class Opening(NamedTuple):
+    """What a likelihood method filters, its data and coordinates, and the first θ."""
+
+    hidden: Hidden
+    data: Data
+    frame: Frame
+    theta: Array
+
+
+def opening(start: Estimate, inside: bool = True) -> Opening | None:
+    """None if y is Gaussian at `start`. Unless θ must lie `inside` the bounds, it is as it is."""
+    (model, data), initial = start.model.in_plain_terms(start.data), start.initial
+    if not model.roles.process_noise:
         return None
-    if isinstance(start.model, Chain) and is_gaussian(start.model):
-        return None
-    theta, frame = start.theta, Frame.of(start)
+    data, theta, frame = (
+        data.without_first(model.dead_time(initial)),
+        model.theta(),
+        Frame.of(model, data, initial),
+    )
     room = np.minimum(theta - frame.lower, frame.upper - theta)
-    if (room <= 3 * np.linalg.norm(frame.basis, axis=1)).any():
+    if inside and (room <= 3 * np.linalg.norm(frame.basis, axis=1)).any():
         # A first sample that only v disturbs can be fitted exactly. That draws a weakly known
         # variance to zero, where it looks certain, so the way back is judged without the start.
-        later = (Experiment(e.u, _without_start(e.y)) for e in start.data)
-        theta = Frame.of(replace(start, data=Data(tuple(later)))).inside(theta)
-        start = replace(start, model=with_theta(start.model, theta))
-        frame = Frame.of(start)
-    hidden = start.model.hidden(start.initial) if frame.basis.size else None
-    return None if hidden is None else (hidden, frame, theta)
+        later = data.without_first(min(8, min(data.lengths) // 8))
+        theta = Frame.of(model, later, initial).inside(theta)
+        model = model.with_coordinates(theta)
+        frame = Frame.of(model, data, initial)
+    hidden = model.hidden(initial) if frame.basis.size else None
+    return None if hidden is None else Opening(hidden, data, frame, theta)
 
 
-def _is_exact(start: Estimate) -> bool:
-    """Whether the data are free of noise, so that no likelihood could add to the start."""
-    spread = max(np.nanstd(e.y) for e in start.data if not np.isnan(e.y).all())
-    error = start.objective(Criterion.OE_QPEM).value(start.theta) / start.data.observed
-    return bool(error <= (1e-6 * spread) ** 2)
-
-
-def _without_start(y: Array) -> Array:
-    return np.where(np.arange(len(y))[:, None] < min(8, len(y) // 8), np.nan, y)
-
-
-def concluded(
-    start: Estimate, score: Score, trace: list[Array], distance: float, failure: str | None
-) -> Estimate:
-    """The estimate at `score`, reached from `start` through the values in `trace`."""
+def conclude(
+    estimate: Estimate, score: Score, trace: list[Array], distance: float, failure: str | None
+) -> None:
+    """Put the estimate at `score`, which was reached through the values in `trace`."""
     error = f" ± {score.value.error:.2g}" if score.value.error else ""
     message = (
         f"{failure or 'converged'}: the log-likelihood is {score.value:.2f}{error}, and its "
         f"maximum is about {distance**0.5:.2f} standard errors away"
     )
-    samples, p = start.data.observed, len(score.theta)
+    model, loss = estimate.model.from_plain_terms(score.theta), Loss(Criterion.OL_WQPEM)
+    estimate.stages.clear()
+    nothing, p = np.zeros(len(score.theta), dtype=bool), len(score.theta)
+    estimate.begin([model], loss, lambda _: nothing)  # for the start states
     # Like OL-WQPEM's value, which it equals where y is Gaussian, it leaves out the constant.
-    deviance = -2 * float(score.value) - samples * np.log(2 * np.pi)
-    at = Linearisation(deviance, np.zeros(0), np.zeros((0, p)))
-    solution = Solution(score.theta, at, failure is None, message, len(trace) - 1)
-    return replace(
-        start,
-        model=with_theta(start.model, score.theta),
-        starts=None,
-        stages=(Stage(Criterion.OL_WQPEM, None, np.eye(p), solution),),
-        cost=deviance / samples,
-        trace=np.array(trace),
+    samples = estimate.data.without_first(model.dead_time(estimate.initial)).observed
+    at = Linearisation(
+        -2 * float(score.value) - samples * np.log(2 * np.pi), np.zeros(0), np.zeros((0, p))
     )
+    solution = Solution(at, failure is None, message, len(trace) - 1)
+    estimate.stages[:] = [
+        ("main", Stage(estimate.model, estimate.records, loss, np.arange(p), solution))
+    ]
+    estimate.cost, estimate.trace, estimate.gaussian = at.value / samples, np.array(trace), False
 
 
-def gaussian(start: Estimate) -> Estimate:
+def gaussian(estimate: Estimate) -> None:
     """The maximum-likelihood estimate where y is Gaussian, which is OL-WQPEM's."""
-    if _is_exact(start):
-        return replace(start, method=start.main.criterion.method)
-    estimate = replace(start, stages=()).refined(Criterion.OL_WQPEM)
-    solution = estimate.main.solution
-    message = f"{solution.message}; y is Gaussian, so the Kalman filter gave the exact likelihood"
-    stage = estimate.main._replace(solution=solution._replace(message=message))
-    return replace(estimate, stages=(stage,), trace=np.array([start.theta, estimate.theta]))
+    before = estimate.model.parameters.values
+    estimate.stages.clear()
+    estimate.mean_squares.clear()
+    estimate.refine(Loss(Criterion.OL_WQPEM), np.ones(len(before), dtype=bool))
+    stage = estimate.main
+    message = (
+        f"{stage.solution.message}; y is Gaussian, so the Kalman filter gave the exact likelihood"
+    )
+    estimate.stages[:] = [
+        ("main", stage._replace(solution=stage.solution._replace(message=message)))
+    ]
+    estimate.trace = np.array([before, estimate.model.parameters.values])

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from lpem.blocks.block import Block
 from lpem.blocks.nonlinear import Nonlinearity
 from lpem.blocks.param import Param
+from lpem.blocks.shift import Shifted
 from lpem.blocks.tf import TF
+from lpem.data.signals import Array, as_real, check_choice
 from lpem.inference.uncertainty import Uncertainty, quantile
-from lpem.signals import Array, as_real, check_choice
 
 
 class Band(NamedTuple):
@@ -49,12 +50,12 @@ def frequency_response(G: TF, omega: ArrayLike, uncertainty: Uncertainty) -> Com
     """G(e^{iω}) for a linear block of a fitted model, at `omega` in radians a sample."""
     _check(G, TF, "G")
     omega = np.atleast_1d(as_real(omega, "omega"))
-    value = G.frequency_response(omega)
-    # ∂G/∂b_k = z⁻ᵏ / A and ∂G/∂a_k = −G z⁻ᵏ / A
-    by_num = np.exp(-1j * omega[..., None] * (G.delay + np.arange(G.nb)))
-    by_den = np.exp(-1j * omega[..., None] * np.arange(1, G.na + 1))
-    gradient = np.concatenate([by_num, -value[..., None] * by_den], axis=-1)
-    gradient /= (1 + by_den @ G.den[1:])[..., None]
+    value, z = G.frequency_response(omega), np.exp(1j * omega)[..., None]
+    # G = zᵈ B/A, so ∂G/∂B = zᵈ/A and ∂G/∂A = −G/A.
+    num, den = G.polynomials
+    by_num = z ** (G.na + 1 - G.nb - G.delay) * (z - num.centre) ** np.arange(G.nb)[::-1]
+    by_den = -value[..., None] * (z - den.centre) ** np.arange(G.na)[::-1]
+    gradient = np.concatenate([by_num, by_den], axis=-1) / den(z)
     band = _complex(value, gradient @ _by_parameter(G, uncertainty), uncertainty)
     turned = G.delay * omega  # a long delay may go round several times between two frequencies
     phase = np.unwrap(band.phase.value + turned) - turned
@@ -66,21 +67,24 @@ def poles(G: TF, uncertainty: Uncertainty) -> ComplexBand:
     _check(G, TF, "G")
     by_parameter = _by_parameter(G, uncertainty)
     lead = np.zeros((1, by_parameter.shape[1]))
-    return _roots(G.den, np.vstack([lead, by_parameter[G.nb :]]), uncertainty)
+    return _roots(G.polynomials[1], np.vstack([lead, by_parameter[G.nb :]]), uncertainty)
 
 
 def zeros(G: TF, uncertainty: Uncertainty) -> ComplexBand:
     """The zeros of a linear block of a fitted model."""
     _check(G, TF, "G")
-    return _roots(G.num[G.delay :], _by_parameter(G, uncertainty)[: G.nb], uncertainty)
+    return _roots(G.polynomials[0], _by_parameter(G, uncertainty)[: G.nb], uncertainty)
 
 
-def _roots(polynomial: Array, by_parameter: Array, uncertainty: Uncertainty) -> ComplexBand:
+def _roots(shifted: Shifted, by_parameter: Array, uncertainty: Uncertainty) -> ComplexBand:
     # P(z) = 0 gives ∂z/∂c_k = −z^(n−k) / P'(z).
+    polynomial, centre = shifted
     z = np.roots(polynomial).astype(complex)
     slope = np.polyval(np.polyder(polynomial), z)
     gradient = -np.vander(z, len(polynomial)) @ by_parameter
-    return _complex(z, gradient / np.where(slope == 0, 1e-100, slope)[:, None], uncertainty)
+    return _complex(
+        z + centre, gradient / np.where(slope == 0, 1e-100, slope)[:, None], uncertainty
+    )
 
 
 def _complex(value: Any, gradient: Any, uncertainty: Uncertainty) -> ComplexBand:
@@ -97,7 +101,7 @@ def _complex(value: Any, gradient: Any, uncertainty: Uncertainty) -> ComplexBand
 
 
 def _by_parameter(block: Block, uncertainty: Uncertainty) -> Array:
-    """∂terms/∂θ."""
+    """The derivative of its coordinates by those of the model."""
     matrix = np.zeros((len(block.terms), len(uncertainty.names)))
     for row, term in enumerate(block.terms):
         if isinstance(term, Param):

@@ -1,8 +1,8 @@
 """One test for all residual checks: is an error uncorrelated with some instruments?
 
-Two things would spoil the textbook χ². Innovations are not independent, so the products get a
-long-run covariance. And fitting has moved the errors along their gradients, so the instruments are
-made orthogonal to those first; then no consistent estimator changes the test's distribution.
+The textbook χ² needs two changes. Fitting has moved the errors along their gradients, so the
+instruments are made orthogonal to those first; then no consistent estimator changes the test's
+distribution. And the errors may be coloured or dependent, which `score_covariance` allows for.
 """
 
 from __future__ import annotations
@@ -11,11 +11,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 from scipy.linalg.lapack import dgeqrt
 
-from lpem.estimators.influence import invert
-from lpem.estimators.longrun import block_length, hotelling, long_run
-from lpem.signals import Array
+from lpem._core.linear.burg import autoregression, innovations
+from lpem.data.signals import Array
+from lpem.inference.scores import score_covariance
+from lpem.solve.rank import invert
 
 #: An instrument counts if this share of its length is left beside the gradients.
 _NOVELTY = 0.1
@@ -56,63 +58,72 @@ def orthonormal(columns: Array) -> Array:
     return (invert(np.vstack([np.triu(R) for R in factors]))[0].T @ columns.T).T
 
 
-class Columns(NamedTuple):
-    """Signals side by side, with the inner products that the tests of some errors need."""
-
-    parts: tuple[Array, ...]  # each (N, some)
-    gram: Array
-    #: (blocks, all): Σ errors × each column, over each block of samples.
-    sums: Array
-
-    @classmethod
-    def of(cls, errors: Array, columns: Array) -> Columns:
-        """One pass over the columns."""
-        return cls((columns,), columns.T @ columns, _block_sums(errors, columns))
-
-    def beside(self, columns: Columns) -> Columns:
-        """These, and then the others."""
-        cross = np.block([[a.T @ b for b in columns.parts] for a in self.parts])
-        gram = np.block([[self.gram, cross], [cross.T, columns.gram]])
-        return Columns(self.parts + columns.parts, gram, np.hstack([self.sums, columns.sums]))
+def whitened(errors: Array) -> Array:
+    """The errors without their colour, at the same size: as a right model would leave them."""
+    errors = np.ascontiguousarray(errors)
+    white = innovations(autoregression(errors, 12)[0], errors)
+    return white * (np.linalg.norm(errors) / (np.linalg.norm(white) or 1.0))
 
 
-def uncorrelated(columns: Columns, most: int) -> tuple[float, int, float]:
-    """(statistic, its degrees of freedom, p-value) for E[errors × the last part] = 0.
+def uncorrelated(
+    errors: Array,
+    known: Array,
+    instruments: Array,
+    most: int,
+    null: tuple[Array, Array] | None = None,
+) -> tuple[float, int, float]:
+    """(statistic, its degrees of freedom, p-value) for E[errors × instruments] = 0.
 
-    At most `most` combinations of those instruments are used: the ones that are largest beside the
-    earlier parts. With none left, the p-value is NaN.
+    At most `most` combinations of the instruments are used: the ones that are largest beside the
+    orthonormal columns `known`. With none left, the p-value is NaN. Where the instruments are past
+    errors, their variance is taken from the errors and instruments of the `null` hypothesis, or it
+    would grow with the misfit.
     """
-    samples, count = columns.parts[-1].shape
-    length, first = np.sqrt(columns.gram.diagonal()), len(columns.gram) - count
+    length = np.linalg.norm(instruments, axis=0)
     unit = np.eye(len(length))[:, length > 0] / length[length > 0]
-    nuisance, unit = np.hsplit(unit, [np.count_nonzero(length[:first])])
-    power, axes = np.linalg.eigh(nuisance.T @ columns.gram @ nuisance)
-    nuisance = nuisance @ axes[:, power > _RESOLVED] / np.sqrt(power[power > _RESOLVED])
-    gram, shared = unit.T @ columns.gram @ unit, nuisance.T @ columns.gram @ unit
+    gram, shared = unit.T @ (instruments.T @ instruments) @ unit, known.T @ instruments @ unit
     size, axes = np.linalg.eigh(gram - shared.T @ shared)
     whole = np.einsum("ij,ij->j", axes, gram @ axes)
     kept = np.flatnonzero(size > np.maximum(_NOVELTY**2 * whole, 1e-8))[::-1][:most]
-    novel = (unit - nuisance @ shared) @ (axes[:, kept] / np.sqrt(size[kept]))
-    return hotelling(columns.sums @ novel, samples)
+    mix = axes[:, kept] / np.sqrt(size[kept])
+
+    def rows(errors: Array, instruments: Array) -> Array:
+        return np.vstack([errors, (unit @ mix).T @ instruments.T - (shared @ mix).T @ known.T])
+
+    observed, count = rows(errors, instruments), int(np.count_nonzero(errors))
+    if not 0 < len(kept) < count - known.shape[1]:
+        return np.nan, 0, np.nan
+    series = observed if null is None else rows(*null)
+    Q, dof, _ = score_covariance([[(0, series)]], len(kept), len(errors), null is None)
+    values, vectors = np.linalg.eigh(Q)
+    told = values > _RESOLVED * values[-1]
+    statistic, k = (
+        float(np.sum((observed[1:] @ errors @ vectors[:, told]) ** 2 / values[told])),
+        int(told.sum()),
+    )
+    return (
+        statistic,
+        k,
+        float(special.fdtrc(k, min(dof, count) * k, statistic / k)) if k else np.nan,
+    )
 
 
-def correlogram(errors: Array, signals: Sequence[Array], lags: Sequence[int]) -> Correlogram:
-    """The correlation of `errors` with delayed copies of one-channel `signals`."""
-    errors = errors / (np.linalg.norm(errors) * np.linalg.norm(np.vstack(signals)) or 1.0)
-    return Correlogram(np.array(lags, dtype=float), *products(errors, lagged(signals, lags)))
+def correlogram(
+    errors: Array, signals: Sequence[Array], lags: Sequence[int], own: bool = False
+) -> Correlogram:
+    """The correlation of `errors` with delayed copies of one-channel `signals`, or their `own`."""
+    scale = np.linalg.norm(errors) * np.linalg.norm(np.vstack(signals)) or 1.0
+    values = errors @ lagged(signals, lags) / scale
+    if own:
+        errors = whitened(errors)
+        signals = np.split(errors[:, None], np.cumsum([len(x) for x in signals])[:-1])
+    stderr = products(errors / scale, lagged(signals, lags), not own)[1]
+    return Correlogram(np.array(lags, dtype=float), values, stderr)
 
 
-def products(errors: Array, columns: Array) -> tuple[Array, Array]:
+def products(errors: Array, columns: Array, coloured: bool = True) -> tuple[Array, Array]:
     """Σ errors × each column, and its standard error."""
-    terms = _block_sums(errors, columns)
-    return terms.sum(axis=0), np.linalg.norm(long_run(terms, len(errors)), axis=0)
-
-
-def _block_sums(errors: Array, columns: Array) -> Array:
-    """Σ errors × each column, over each block of samples."""
-    length = block_length(len(errors))
-    count = len(errors) // length
-    whole = count * length
-    blocks = columns[:whole].reshape(count, length, columns.shape[1])
-    sums = (errors[:whole].reshape(count, 1, length) @ blocks)[:, 0]
-    return np.vstack([sums, errors[whole:] @ columns[whole:]]) if whole < len(errors) else sums
+    Q = score_covariance(
+        [[(0, np.vstack([errors, columns.T]))]], columns.shape[1], len(errors), coloured
+    ).Q
+    return errors @ columns, np.sqrt(np.abs(Q.diagonal()))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpem.inference.correlation import Columns, lagged, orthonormal, uncorrelated
+from lpem.data.signals import Array, check_count
+from lpem.inference.correlation import lagged, orthonormal, uncorrelated, whitened
 from lpem.inference.residuals import Residuals
 from lpem.inference.uncertainty import check_level
-from lpem.signals import Array, check_count
 from lpem.tables import Table
 
 MAX_LAGS = 200
@@ -122,33 +122,44 @@ def _tests(
     gradients = orthonormal(np.vstack([g[:, channel] for g in residuals.gradients]))
     inputs, ny = residuals.inputs, residuals.errors[0].shape[1]
 
-    def copies(signals: Sequence[Array], shifts: Iterable[int], of: Array = errors) -> Columns:
+    missing, ends = np.flatnonzero(seen == 0), np.cumsum([len(e) for e in residuals.errors])[:-1]
+
+    def copies(signals: Sequence[Array], shifts: Iterable[int]) -> Array:
         instruments = lagged(signals, shifts)
         instruments[missing] = 0
-        return Columns.of(of, instruments)
+        return instruments
 
-    fitted, missing = Columns.of(errors, gradients), np.flatnonzero(seen == 0)
     own_lags = range(1, 1 + max(lags // ny, 2))
-    yield "whiteness", uncorrelated(fitted.beside(copies(residuals.errors, own_lags)), lags)
+    white = np.column_stack([whitened(e) for e in np.vstack(residuals.errors).T])
+    null = white[:, channel], copies(np.split(white, ends), own_lags)
+    yield (
+        "whiteness",
+        uncorrelated(errors, gradients, copies(residuals.errors, own_lags), lags, null),
+    )
     if nu := inputs[0].shape[1]:
         reach = max(lags // nu, 2)
         # The lags lie around each input's delay, if that is beyond the first of them.
         shifts = [max(residuals.delay(channel, i) - reach // 2, 0) for i in range(nu)]
-        known = fitted.beside(copies([_later(u, shifts) for u in inputs], range(reach)))
-        yield "input", uncorrelated(known, lags)
+        past = copies([_later(u, shifts) for u in inputs], range(reach))
+        yield "input", uncorrelated(errors, gradients, past, lags)
         # A coloured input's future resembles its past, which must not pass for feedback.
-        known = known.beside(copies(inputs, range(reach))) if any(shifts) else known
-        future = copies(inputs, range(-max(reach // 2, 2), 0))
-        yield "feedback", uncorrelated(known.beside(future), lags)
+        known = orthonormal(
+            np.hstack([gradients, past, *[copies(inputs, range(reach))] * any(shifts)])
+        )
+        yield (
+            "feedback",
+            uncorrelated(errors, known, copies(inputs, range(-max(reach // 2, 2), 0)), lags),
+        )
     # Delayed gradients are the gradients of the coefficients that a higher order would add.
-    ends = np.cumsum([len(e) for e in residuals.errors])[:-1]
-    yield "gradient", uncorrelated(fitted.beside(copies(np.split(gradients, ends), (1, 2))), lags)
+    yield (
+        "gradient",
+        uncorrelated(errors, gradients, copies(np.split(gradients, ends), (1, 2)), lags),
+    )
     if nu:
         by_variance = np.vstack([g[:, channel] for g in residuals.variance_gradients])
-        excess = errors**2 - seen[:, 0]
-        known = Columns.of(excess, seen).beside(Columns.of(excess, by_variance))
-        features = copies([_variance_features(x) for x in residuals.drivers], range(3), excess)
-        yield "variance", uncorrelated(known.beside(features), _VARIANCE_TERMS)
+        known = orthonormal(np.hstack([seen, by_variance]))
+        features = copies([_variance_features(x) for x in residuals.drivers], range(3))
+        yield "variance", uncorrelated(errors**2 - seen[:, 0], known, features, _VARIANCE_TERMS)
 
 
 def _later(u: Array, shifts: list[int]) -> Array:

@@ -1,29 +1,47 @@
-"""The covariance of a maximum-likelihood estimate: the inverse of the information."""
+"""The uncertainty of an estimate, in the terms of the model that users get."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from lpem.data.signals import generator
 from lpem.estimators.estimate import Estimate
-from lpem.estimators.scoring import Frame, Score
+from lpem.estimators.scoring import Score, opening
+from lpem.inference.covariance import Sandwich, covariance, independent
+from lpem.inference.excitation import unexcited
 from lpem.inference.uncertainty import Uncertainty
-from lpem.signals import generator
+from lpem.models.base import Reported
 
 
-def likelihood_uncertainty(estimate: Estimate) -> Uncertainty | None:
-    """With the particle filter's own error added. None if y is Gaussian, or the method not ML."""
-    if estimate.trace is None:
-        return None
-    hidden = estimate.model.hidden(estimate.initial)
-    if hidden is None:
-        return None
-    frame = Frame.of(estimate)
-    if not frame.basis.size:
-        return None
+def uncertainty(estimate: Estimate, reported: Reported) -> Uncertainty:
+    """The sandwich, or for a likelihood that is not Gaussian the inverse of its information."""
+    with np.errstate(all="ignore"):
+        found = covariance(estimate) if estimate.gaussian else _inverse_information(estimate)
+        if estimate.gaussian and len(more := unexcited(estimate)):
+            found = found._replace(blind=np.concatenate([found.blind, more]))
+        return converted(found, reported)
+
+
+def converted(found: Sandwich, reported: Reported) -> Uncertainty:
+    """From the searched coordinates to those of the reported model, where the pins hold."""
+    (finite, blind, dof), p = found, reported.model.parameters
+    if reported.jacobian is not None:
+        J = reported.jacobian()
+        finite = J @ finite @ J.T
+        if len(blind):  # a free gain cancels, to the precision of J
+            sizes = (np.abs(blind) @ np.abs(J.T)).max(axis=0, initial=0.0)
+            sizes += sizes == 0
+            blind = independent(blind @ J.T / sizes) * sizes
+    to_plain = reported.model.plain_values()[1] if np.count_nonzero(p.local) else None
+    return Uncertainty(p.names, (finite + finite.T) / 2, blind, np.full(len(p), dof), to_plain)
+
+
+def _inverse_information(estimate: Estimate) -> Sandwich:
+    """With the particle filter's own error added."""
+    opened = opening(estimate, inside=False)
+    assert opened is not None
+    hidden, data, frame, theta = opened
     particles = estimate.options.particles if estimate.method == "one-step-ml" else None
-    rng = generator(0, "information")
-    score = Score.at(estimate.theta, hidden, estimate.data, frame, particles, rng)
-    covariance = score.inverse + score.inverse @ score.noise @ score.inverse
-    names = estimate.model.parameters.names
-    finite = frame.basis @ covariance @ frame.basis.T
-    return Uncertainty(names, finite, frame.blind, np.full(len(names), np.inf))
+    score = Score.at(theta, hidden, data, frame, particles, generator(0, "information"))
+    inverse = score.inverse + score.inverse @ score.noise @ score.inverse
+    return Sandwich(frame.basis @ inverse @ frame.basis.T, frame.blind, np.inf)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lpem.data.signals import Array, Experiment
 from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
-from lpem.inference.correlation import lagged
-from lpem.models.chain import Chain
 from lpem.models.point import Criterion, Point
-from lpem.signals import Array, Experiment
 
 #: Tests and plots use no more samples than this: enough for any test, and bounded in memory.
 MAX_SAMPLES = 2**17
@@ -51,8 +50,9 @@ def normalised(estimate: Estimate) -> Residuals:
 
     A model without a usable Σ gives its output errors over their standard deviation.
     """
-    model, data, initial = estimate.model, estimate.data, estimate.initial
-    starts = estimate.starts or [np.empty(0)] * len(data)
+    model, data, initial = estimate.model, estimate.records.data, estimate.records.initial
+    found = estimate.records.starts
+    starts = np.empty((len(data), 0)) if found is None else found[: len(data)]
     records, left = [], MAX_SAMPLES
     for experiment, start in zip(data, starts, strict=True):
         if left > 0:
@@ -61,19 +61,22 @@ def normalised(estimate: Estimate) -> Residuals:
             known = start if len(start) else None
             records.append((whole, known, min(len(experiment), left)))
         left -= len(experiment)
-    theta, ny = model.theta(), data.ny
-    if isinstance(model, Chain):  # Σ as fine as the fit had it
-        model = model.frozen(theta, data, initial)
+    theta, ny = model.parameters.coordinates, data.ny
+    with suppress(Infeasible):  # Σ as fine as the fit had it
+        model = model.frozen(data, initial, model.has_covariance)
     point = model.at(theta, initial, np.eye(len(theta)))
     plain = model.at(theta, initial)
-    means = [plain.mean(e, start).value[:n] for e, start, n in records]
+    with np.errstate(all="ignore"):
+        means = [plain.mean(e, start).value[:n] for e, start, n in records]
+    if not np.abs(np.vstack(means)).max() <= 1e3 * data.size:  # an unstable plant has no useful μ
+        means = [plain.outputs(e, start, 1)[0][:n] for e, start, n in records]
     outputs = [e.y[:n] for e, _, n in records]
     seen = [1.0 - np.isnan(y) for y in outputs]
     count = np.maximum(np.vstack(seen).sum(axis=0), 1)
     spread = np.sqrt(np.nansum((np.vstack(outputs) - np.vstack(means)) ** 2, axis=0) / count)
     exact = bool((spread <= EXACT * np.nanmax(np.abs(np.vstack(outputs)))).all())
     try:
-        if exact or not getattr(model, "has_covariance", True):
+        if exact or not model.has_covariance:
             raise Infeasible
         rows = [point.rows(e, Criterion.OL_WQPEM, start) for e, start, _ in records]
         first, state, _ = records[0]
@@ -87,11 +90,11 @@ def normalised(estimate: Estimate) -> Residuals:
     r = [part.r[: len(s)] for part, s in zip(rows, seen, strict=True)]
     J = [part.J[: len(s)] for part, s in zip(rows, seen, strict=True)]
     inputs = [e.u[:n] for e, _, n in records]
-    if isinstance(model, Chain) and model.links.f and data.nu:
-        late = [model.layout.postponed]
-        drivers = [lagged([model.latent(e, initial)[:n]], late) for e, _, n in records]
-    else:
-        drivers = [np.hstack(pair) for pair in zip(means, inputs, strict=True)]
+    drivers = []
+    for (experiment, _, n), mean, u in zip(records, means, inputs, strict=True):
+        known = model.variance_drivers(experiment, initial)
+        drivers.append(np.hstack([mean, u]) if known is None else known[:n])
+    delays = model.delays()
     inputs, varies = _standardised(inputs)
     return Residuals(
         [part[:, :ny] / scale for part in r],
@@ -105,7 +108,7 @@ def normalised(estimate: Estimate) -> Residuals:
         _standardised(drivers)[0],
         persistence,
         exact,
-        _delays(model)[:, varies] if isinstance(model, Chain) and data.nu else None,
+        None if delays is None else delays[:, varies],
     )
 
 
@@ -116,8 +119,12 @@ def _forgetting(point: Point, experiment: Experiment, start: Array | None) -> fl
         part = experiment.head(samples)
         impulse = np.zeros_like(part.y)
         impulse.flat[first] = 1.0
-        changes = np.dstack([point.mean(part, start, by_state=True).lanes, impulse])
-        persistence = _persistence((point.whiten(part, changes, start) ** 2).sum(axis=1))
+        changes = point.whiten(part, impulse[..., None], start)
+        if point.states:
+            state = point.equilibrium(part) if start is None else start
+            effects = point.start_effects(part, state, point.state_spread(part), 1)[1]
+            changes = np.dstack([effects[..., 1:], changes])
+        persistence = _persistence((changes**2).sum(axis=1))
         if not persistence or samples == len(experiment):
             break
     return persistence
@@ -129,15 +136,6 @@ def _persistence(energy: Array) -> float:
     early, late = energy[n // 4 : n // 2].sum(axis=0), energy[n // 2 :].sum(axis=0)
     audible = (late > 1e-12 * energy.sum(axis=0)) & (early > 0)
     return float((late[audible] / early[audible]).max(initial=0.0))
-
-
-def _delays(model: Chain) -> Array:
-    """The shortest delay from each input to each output; 0 where there is no path."""
-    delays = np.where(np.eye(model.nu or 0), 0, np.inf)
-    for matrix in filter(None, (model.links.G1, model.links.G2)):
-        block = np.array([[G.delay if G.num.any() else np.inf for G in row] for row in matrix])
-        delays = (block[:, :, None] + delays).min(axis=1)
-    return np.where(np.isfinite(delays), delays, 0)
 
 
 def _standardised(signals: list[Array]) -> tuple[list[Array], NDArray[np.intp]]:

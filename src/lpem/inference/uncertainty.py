@@ -10,8 +10,8 @@ import numpy as np
 from scipy import special
 
 from lpem.blocks.param import as_number
-from lpem.estimators.influence import invert
-from lpem.signals import Array
+from lpem.data.signals import Array
+from lpem.solve.rank import invert
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,12 +19,14 @@ class Uncertainty:
     """The covariance of an estimate, and the directions in which the data say nothing."""
 
     names: tuple[str, ...]
-    #: (p, p): the covariance of everything that the data can tell.
+    #: (p, p): the covariance of everything that the data can tell, in the model's coordinates.
     finite: Array
     #: (k, p): each row is a change of the parameters that leaves the criterion as it is.
     blind: Array
     #: (p,): degrees of freedom of each variance, for Student's quantiles.
     dof: Array
+    #: The derivative of the parameters by the coordinates; None if they are the same.
+    to_plain: Array | None = None
 
     @classmethod
     def from_information(
@@ -40,29 +42,38 @@ class Uncertainty:
         return tuple(name for name, lost in zip(self.names, self._lost, strict=True) if lost)
 
     @property
+    def plain_blind(self) -> Array:
+        """`blind`, as changes of the parameters."""
+        return self.blind if self.to_plain is None else self.blind @ self.to_plain.T
+
+    @property
     def _lost(self) -> Any:
-        return self.blind.any(axis=0)
+        return self.plain_blind.any(axis=0)
 
     @property
     def cov(self) -> Array:
         """The covariance, with inf in the rows and columns of unidentified parameters."""
-        return np.where(self._lost[:, None] | self._lost, np.inf, self.finite)
+        T = self.to_plain
+        finite = self.finite if T is None else T @ self.finite @ T.T
+        if not len(self.blind):
+            return finite
+        return np.where(self._lost[:, None] | self._lost, np.inf, finite)
 
     @property
     def stderr(self) -> dict[str, float]:
         """Name → standard error."""
-        return dict(zip(self.names, np.sqrt(np.diag(self.cov)).tolist(), strict=True))
+        return dict(zip(self.names, np.sqrt(np.abs(self.cov.diagonal())).tolist(), strict=True))
 
     def conf_int(
         self, theta: Array, level: float = 0.95, lower: Any = -np.inf, upper: Any = np.inf
     ) -> dict[str, tuple[float, float]]:
         """Name → interval around θ, cut at the bounds."""
-        half = quantile(level, self.dof) * np.sqrt(np.diag(self.cov))
+        half = quantile(level, self.dof) * np.sqrt(np.abs(self.cov.diagonal()))
         low, high = np.maximum(theta - half, lower), np.minimum(theta + half, upper)
         return dict(zip(self.names, zip(low.tolist(), high.tolist(), strict=True), strict=True))
 
     def propagate(self, gradient: Array) -> Array:
-        """Standard errors of quantities with these gradients (..., p), by the delta method.
+        """Standard errors of quantities with these gradients (..., p) by the coordinates.
 
         A quantity that no blind direction changes is finite, even if its parameters are not.
         """

@@ -13,11 +13,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from lpem.data.signals import MAX_CHANNELS, Array, check_choice, check_count
 from lpem.io import sampling
 from lpem.io.arrays import read_arrays
 from lpem.io.layout import HEAD_LINES, Hints
 from lpem.io.table import Column, Key, Table
-from lpem.signals import MAX_CHANNELS, Array, check_choice, check_count
 
 File: TypeAlias = str | PathLike[str]
 Keys: TypeAlias = Key | Sequence[Key] | None

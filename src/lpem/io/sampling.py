@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from lpem.data.signals import Array
 from lpem.io import cells
 from lpem.io.table import Column, Table, bare
-from lpem.signals import Array
 
 #: Steps that differ from the usual one by more than this fraction are reported.
 TOLERANCE = 0.01

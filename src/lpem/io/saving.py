@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -14,19 +15,15 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from lpem.blocks.param import as_number
+from lpem.data.signals import Array, as_vector, check_count
 from lpem.inference.uncertainty import Uncertainty
 from lpem.io import description, functions
 from lpem.io.atomic import replacing
 from lpem.models.base import Model
-from lpem.models.ensemble.grid import Grid
-from lpem.models.ensemble.simulated import MAX_BAND, Plan, SimulatedModel
-from lpem.models.simulator import MAX_REALISATIONS
-from lpem.signals import Array, as_real, check_count
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**26
 MAX_PARAMETERS = 2000
-_MAX_WARM_UP = 2**20
 _FIT: dict[str, Any] = {
     "method": str,
     "converged": bool,
@@ -48,6 +45,7 @@ class Savable(Protocol):
     message: str
     cost: float
     initial_states: list[Array]
+    outliers: list[Any]
     sample_time: float | None
 
     @property
@@ -63,6 +61,7 @@ def write_result(result: Savable, path: str | PathLike[str]) -> None:
     fit = {name: kind(getattr(result, name)) for name, kind in _FIT.items()}
     fit["cost"] = result.cost if math.isfinite(result.cost) else None
     fit["initial_states"] = [np.asarray(state).tolist() for state in result.initial_states]
+    fit["outliers"] = [np.asarray(samples).tolist() for samples in result.outliers]
     saved = {
         "format": "lpem",
         "version": VERSION,
@@ -70,7 +69,7 @@ def write_result(result: Savable, path: str | PathLike[str]) -> None:
         "params": result.params,
         "initial": getattr(model, "initial", None),
         "sample_time": result.sample_time,
-        "simulation": _plan(getattr(model, "plan", None)),
+        "fitted": model.fitted_state() if isinstance(model, Model) else None,
         "fit": fit,
         "uncertainty": None if uncertainty is None else uncertainty.to_dict(),
     }
@@ -93,12 +92,15 @@ def read_result(path: str | PathLike[str], given: Any) -> tuple[dict[str, Any], 
             raise ValueError('"params" does not list the parameters of "model", in their order')
         if isinstance(model, Model):
             model = model.with_params(params).with_initial(saved["initial"])
-        if isinstance(model, SimulatedModel) and saved["simulation"] is not None:
-            model = model._copy(plan=_read_plan(saved["simulation"], len(params)))
+        if saved["fitted"] is not None:
+            model = model.with_fitted_state(saved["fitted"])
         fields = {"model": model, "params": params, **_read_fit(saved["fit"])}
         if saved["sample_time"] is not None:
             fields["sample_time"] = as_number(saved["sample_time"], "sample_time")
-        return fields, _read_uncertainty(saved["uncertainty"], tuple(params))
+        uncertainty = _read_uncertainty(saved["uncertainty"], tuple(params))
+        if uncertainty is not None and model.parameters.local.any():
+            uncertainty = replace(uncertainty, to_plain=model.plain_values()[1])
+        return fields, uncertainty
 
 
 def _joined(leaf: str) -> str:
@@ -125,6 +127,10 @@ def _document(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, newer than this lpem reads ({VERSION}); "
             "upgrade lpem"
         )
+    if version == 1:
+        with _damage(path):
+            saved["fitted"] = saved["simulation"]
+            saved["fit"]["outliers"] = [[] for _ in saved["fit"]["initial_states"]]
     return saved
 
 
@@ -152,7 +158,11 @@ def _read_fit(fit: Mapping[str, Any]) -> dict[str, Any]:
             raise TypeError(f"{name} is {value!r}")
         fields[name] = tuple(value) if kind is list else value
     fields["cost"] = math.nan if fit["cost"] is None else as_number(fit["cost"], "cost")
-    fields["initial_states"] = [_vector(x, "a start state") for x in fit["initial_states"]]
+    fields["initial_states"] = [as_vector(x, "a start state") for x in fit["initial_states"]]
+    fields["outliers"] = [
+        np.array([check_count(t, "an outlier") for t in own], dtype=np.intp)
+        for own in fit["outliers"]
+    ]
     return fields
 
 
@@ -166,49 +176,3 @@ def _read_uncertainty(saved: Any, names: tuple[str, ...]) -> Uncertainty | None:
     if not all(np.isfinite(a).all() for a in numbers) or (uncertainty.finite.diagonal() < 0).any():
         raise ValueError('"uncertainty" holds no covariance')
     return uncertainty
-
-
-def _vector(values: Any, name: str, size: int | None = None) -> Array:
-    vector = as_real(values, name)
-    if vector.ndim != 1 or not np.isfinite(vector).all() or size not in (None, len(vector)):
-        raise ValueError(f"{name} is not a list of {size or 'finite'} numbers")
-    return vector
-
-
-def _plan(plan: Plan | None) -> dict[str, Any] | None:
-    """The choices of a simulated model's fit, without which its moments would differ slightly."""
-    if plan is None:
-        return None
-    return {
-        "mean_realisations": int(plan.mean_size),
-        "realisations": int(plan.size),
-        "band": None if plan.lags is None else int(plan.lags),
-        "warm_up": None if plan.warm_up is None else int(plan.warm_up),
-        "memory": int(plan.memory) if plan.memory < Plan.memory else None,
-        "seed": plan.seed,
-        "streams": list(plan.streams.items()),
-        "grid": None
-        if plan.grid is None
-        else [plan.grid.centre.tolist(), plan.grid.cells.tolist()],
-        "at": None if plan.theta is None else plan.theta.tolist(),
-    }
-
-
-def _read_plan(saved: Mapping[str, Any], parameters: int) -> Plan:
-    def count(name: str, low: int, high: int | None, optional: bool = False) -> Any:
-        absent = optional and saved[name] is None
-        return None if absent else check_count(saved[name], name, low, high)
-
-    memory = count("memory", 0, Plan.memory, optional=True)
-    grid, theta = saved["grid"], saved["at"]
-    return Plan(
-        mean_size=count("mean_realisations", 1, MAX_REALISATIONS),
-        size=count("realisations", 1, MAX_REALISATIONS),
-        lags=count("band", 0, MAX_BAND, optional=True),
-        warm_up=count("warm_up", 0, _MAX_WARM_UP, optional=True),
-        memory=Plan.memory if memory is None else memory,
-        seed=count("seed", 0, 2**62),
-        streams={int(key): check_count(n, "a stream", 0, 2**31) for key, n in saved["streams"]},
-        grid=None if grid is None else Grid(*(_vector(v, "grid", parameters) for v in grid)),
-        theta=None if theta is None else _vector(theta, "at", parameters),
-    )

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from lpem.data.signals import Array
 from lpem.io import cells
-from lpem.signals import Array
 
 Key: TypeAlias = str | int
 

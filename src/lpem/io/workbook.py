@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from python_calamine import CalamineWorkbook, CellError
 
+from lpem.data.signals import check_choice
 from lpem.io import cells
 from lpem.io.arrays import check_archive, readable
 from lpem.io.layout import HEAD_LINES, Hints, Row, find_layout
 from lpem.io.sheet import as_table
 from lpem.io.table import Table
-from lpem.signals import check_choice
 
 
 def read_workbook(path: Path, hints: Hints) -> Table:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from lpem.signals import Array
+from lpem.data.signals import Array
 
 _ROWS = 2**16  # written at a time
 _FORMULA = re.compile(r"""(^|[;\t])(?=[\s"]*[=+\-@])""")

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from lpem.blocks.block import Immutable, no_value
 from lpem.blocks.param import Parameters, as_number
-from lpem.linalg import MAX_ROWS
-from lpem.models import prediction
-from lpem.models.likelihood import value as likelihood
-from lpem.models.likelihood.hidden import Hidden
-from lpem.models.point import Point
-from lpem.signals import (
+from lpem.data.signals import (
     INITIAL_MODES,
     Array,
     Data,
     Experiment,
+    Mask,
     Seed,
     as_data,
     as_signal,
@@ -28,9 +25,33 @@ from lpem.signals import (
     check_count,
     generator,
 )
+from lpem.linalg import MAX_ROWS
+from lpem.models import prediction
+from lpem.models.evaluator import Evaluator, PointEvaluator
+from lpem.models.likelihood import value as likelihood
+from lpem.models.likelihood.hidden import Hidden
+from lpem.models.loss import Loss
+from lpem.models.point import Point
+from lpem.models.records import Records
+from lpem.models.roles import Roles
+from lpem.models.search import Settings
 
 MAX_DENSE = MAX_ROWS
 MAX_FORECAST = 10**8
+
+
+class Reported(NamedTuple):
+    """A fitted model as users get it, which is equivalent to the one that was searched."""
+
+    model: Any
+    #: The conventions that fix gains and constants which the data cannot place, in words.
+    pinned: tuple[str, ...]
+    #: One start state for each experiment.
+    states: list[Array]
+    #: Gives the derivative of its coordinates by the searched ones; None if they are the same.
+    jacobian: Callable[[], Array] | None = None
+    #: Takes other searched coordinates to parameters under the same conventions.
+    convert: Callable[[Array], Array] = np.asarray
 
 
 class Model(Immutable, ABC):
@@ -48,12 +69,20 @@ class Model(Immutable, ABC):
     #: Channel counts; None where the data decide.
     nu: int | None = None
     ny: int | None = None
+    #: Whether the model has a Σ.
+    has_covariance: bool = True
+    #: Whether a stretch of a record can stand as an experiment, with a start state of its own.
+    splittable: bool = False
+    #: In noise variances: the least decrease that is worth a step, and what kinks in the criterion
+    #: may promise in vain. Simulated moments have both.
+    least_tolerance: float = 0.0
+    roughness: float = 0.0
 
-    # For estimators and subclasses
+    # What a subclass must give
 
     @abstractmethod
     def at(self, theta: Array, initial: str, directions: Array | None = None) -> Point:
-        """The moments at θ, with derivatives along the columns of `directions`.
+        """The moments at the coordinates θ, with derivatives along the columns of `directions`.
 
         Raises `Infeasible` where they do not exist.
         """
@@ -68,6 +97,8 @@ class Model(Immutable, ABC):
     ) -> Array:
         """One realisation (N, ny) at the current values; without noise if `rng` is None."""
 
+    # What a family may give the estimators. The defaults suit a model whose values are all given.
+
     def adapted(self, data: Data) -> Self:
         """The model for the channels of `data`, or an error if it has other ones."""
         for name, want, got in (("u", self.nu, data.nu), ("y", self.ny, data.ny or self.ny)):
@@ -76,13 +107,184 @@ class Model(Immutable, ABC):
                 raise ValueError(f"{name} {found} but the model has {want}; time is the first axis")
         return self
 
-    def frozen(self, theta: Array, data: Data, initial: str) -> Self:
-        """A copy whose approximations suit a search near θ on `data`, and stay fixed in it.
+    @cached_property
+    def roles(self) -> Roles:
+        """What each parameter is to the estimators."""
+        return Roles.plain(np.zeros(len(self.parameters), dtype=bool))
 
-        Choices such as a bandwidth or a number of realisations would otherwise follow θ and make
-        the criterion jump. Returns `self` if it is frozen and still suits θ.
+    def check_data(self, data: Data, initial: str) -> None:
+        """Raise ValueError if such a model cannot be estimated from such data."""
+
+    def evaluator(
+        self, experiments: Sequence[Experiment], initial: str, loss: Loss, longest: int
+    ) -> Evaluator:
+        """`loss` on these experiments, none of which is longer than `longest`."""
+        return PointEvaluator(lambda x, lanes: self.at(x, initial, lanes), experiments, loss)
+
+    def with_coordinates(self, theta: Array) -> Self:
+        """A copy at other coordinates."""
+        pairs = self.parameters.mapping(theta).items()
+        return self.valued({name: None if math.isnan(x) else x for name, x in pairs})
+
+    def plain_values(self) -> tuple[Array, Array]:
+        """(c, T) such that the values of the parameters are c + T times the coordinates."""
+        return np.zeros(len(self.parameters)), np.eye(len(self.parameters))
+
+    def regression(self, data: Data, initial: str) -> Any:
+        """The least-squares fit of the prediction errors, if it takes no search; else None."""
+        return None
+
+    def centred(self, data: Data, initial: str) -> Self:
+        """The same model in terms of the inputs' deviations from their means, if it allows that."""
+        return self
+
+    def start_values(self, data: Data, initial: str) -> Sequence[Self]:
+        """Copies in which μ has all its values, best first."""
+        self.theta()
+        return [self]
+
+    def noise_start(
+        self, records: Records, errors: Array, settings: Settings, stand_in: bool = False
+    ) -> Self:
+        """With the noise's missing values taken from the `errors` y − μ, and orders to suit them.
+
+        A process noise whose variance is 0 counts as missing, and may move the values of f.
+        A `stand_in` may have a richer colour of w and a stiffer f, if it fits Σ better.
         """
         return self
+
+    def with_curves_of(self, asked: Self, records: Records) -> tuple[Self, list[Array]]:
+        """This stand-in with the f that `asked` has; `self` if that is its own.
+
+        Also the normals of planes in θ to which a fit of the mean must keep.
+        """
+        return self, []
+
+    def stationary_noise(self, errors: Array) -> Model | None:
+        """A model whose Σ is that of stationary errors like these, if one is worth its cost."""
+        return None
+
+    def richer_noises(self, any_colour: bool) -> Iterator[Self]:
+        """Copies with the same Σ in which a noise whose orders were left open has one more.
+
+        With `any_colour`, so may any process noise that `Noise.free` could have given.
+        """
+        return iter(())
+
+    def with_noise_of(self, asked: Self) -> Self:
+        """With the same μ, and the orders of w that `asked` has; `self` if it has them already."""
+        return self
+
+    def start_prior(self, data: Data) -> tuple[Array, Array] | None:
+        """Under "estimate": each experiment's likeliest start, and a root of its covariance."""
+        point = self.at(self.parameters.coordinates, "estimate")
+        if not point.states:
+            return None
+        centres = np.array([point.equilibrium(experiment) for experiment in data])
+        return centres, point.state_spread(max(data, key=len))
+
+    def memory(self) -> float:
+        """Samples after which an unknown start no longer misleads a search."""
+        return math.inf
+
+    def other_starts(self, records: Records, data: Data) -> Iterator[tuple[Self, Records]]:
+        """Simpler ways in which `data` may have started than the mid-run `records` say."""
+        return iter(())
+
+    def resumed(self) -> Self:
+        """The model for the rest of a record, by when a noise that began at rest is stationary."""
+        return self
+
+    def frozen(self, data: Data, initial: str, covariance: bool) -> Self:
+        """A copy whose approximations of μ, and of the `covariance`, stay fixed in a search.
+
+        Choices such as a bandwidth or a number of realisations would otherwise follow θ and make
+        the criterion jump. Returns `self` if it is frozen and they still suit its values.
+        """
+        return self
+
+    def economical(self) -> Self:
+        """A copy whose Σ need only size the noises and give a weight, and so may be rougher."""
+        return self
+
+    def coarse(self, data: Data, initial: str) -> Self:
+        """A `frozen` copy whose approximation of Σ is rough, but positive definite if Σ is."""
+        return self.frozen(data, initial, True)
+
+    def covariance_cost(self) -> float:
+        """The multiplications that a sample of the `frozen` Σ takes, where they can be many."""
+        return 0.0
+
+    def free_gains(self, records: Records, searched: Any) -> list[tuple[Array, Mask]]:
+        """The `gains` of `Objective`, over all of θ, for a search of these entries."""
+        return []
+
+    def held_gains(self, records: Records, searched: Mask) -> list[Array]:
+        """Normals of the planes in θ that keep a search from rescaling a noise that it holds."""
+        return []
+
+    def with_gains_held(self, before: Self, records: Records, searched: Mask) -> Self:
+        """With the held noises as large beside their signals as `before`; itself if they are.
+
+        The planes of `held_gains` see to that only for a short way.
+        """
+        return self
+
+    def redundant(self, initial: str, samples: int) -> Mask:
+        """Parameters that a search holds, because others can do exactly what they do."""
+        return np.zeros(len(self.parameters), dtype=bool)
+
+    def search_bounds(self, records: Records) -> tuple[Array, Array]:
+        """The parameters' bounds, and those beyond which one of them no longer has an effect."""
+        return self.parameters.lower, self.parameters.upper
+
+    def edges(self, theta: Array, samples: int) -> tuple[Array, Array, int]:
+        """The `edges` of `Search`, at the coordinates θ and for records of that length."""
+        return np.empty((0, len(theta))), np.empty(0), 0
+
+    def without_unresolved_modes(self, records: Records) -> Self:
+        """Without dynamics that `records` see too little of to rule out; `self` if it has none."""
+        return self
+
+    def canonical(self, searched: Mask) -> Self:
+        """Of the equivalent values of the `searched` parameters, the usual ones; often `self`."""
+        return self
+
+    def reported(self, records: Records, rescale: bool = True) -> Reported:
+        """This model, which a search has fitted to `records`, as users get it.
+
+        Unless it may `rescale`, each pin holds at whatever value it has now.
+        """
+        starts, count = records.starts, len(records.data)
+        return Reported(self, (), [np.empty(0)] * count if starts is None else list(starts[:count]))
+
+    def without_process_noise(self) -> Self:
+        """A copy whose mean is the noise-free simulation."""
+        return self
+
+    def variance_drivers(self, experiment: Experiment, initial: str) -> Array | None:
+        """The signals (N, some) that set the gain of a disturbance, if the structure tells."""
+        return None
+
+    def delays(self) -> Array | None:
+        """(ny, nu): the samples that each input takes to reach each output, if that is known."""
+        return None
+
+    def in_plain_terms(self, data: Data) -> tuple[Self, Data]:
+        """The model and the data for `hidden`, whose coordinates are the parameters' values."""
+        return self, data
+
+    def from_plain_terms(self, values: Array) -> Self:
+        """This model at the values that `in_plain_terms` took."""
+        return self.with_coordinates(values)
+
+    def fitted_state(self) -> dict[str, Any] | None:
+        """What a fit has left on the model beside its values, as JSON takes it."""
+        return None
+
+    def with_fitted_state(self, saved: Mapping[str, Any]) -> Self:
+        """The inverse of `fitted_state`. Raises ValueError for what that cannot have given."""
+        raise ValueError(f"a {type(self).__name__} has no such state")
 
     def dead_time(self, initial: str) -> int:
         """`Point.dead_time`: how many outputs of each record an estimate must go without."""
@@ -95,10 +297,7 @@ class Model(Immutable, ABC):
             'write it with blocks or as a StateSpace, or use method="auto"'
         )
 
-    @property
-    def roughness(self) -> float:
-        """The decrease, in noise variances, that kinks in the criterion may promise in vain."""
-        return 0.0
+    # For all of the above
 
     def with_initial(self, initial: str) -> Self:
         """A copy with another default for `initial`."""
@@ -117,10 +316,14 @@ class Model(Immutable, ABC):
             raise no_value(np.compress(np.isnan(values), self.parameters.names))
         return values
 
+    def coordinates(self) -> Array:
+        """`theta`, as `at` takes it."""
+        return self.theta()
+
     def point(self, data: Data, initial: str | None = None) -> Point:
         """The moments at the current values."""
         model = self.adapted(data)
-        return model.at(model.theta(), self.check_initial(initial))
+        return model.at(model.coordinates(), self.check_initial(initial))
 
     # For users
 

@@ -1,4 +1,4 @@
-"""A model at one θ: the only thing that estimators, inference and predictors talk to.
+"""A model at one θ: its moments, and the residuals of each criterion.
 
 Derivatives are forward-mode. A point is made with a matrix of `directions` (p × L), and each
 derivative has a last axis of L "lanes": lane j is the derivative along column j. With
@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpem.errors import Infeasible as Infeasible
-from lpem.errors import NotPositiveDefinite as NotPositiveDefinite
-from lpem.signals import Array, Experiment
+from lpem.data.signals import Array, Experiment
+
+#: The share of Gaussian errors within Huber's limit. Dividing by it leaves their variance unbiased.
+WITHIN_LIMIT = 0.8214
 
 
 class Criterion(IntEnum):
@@ -61,67 +62,12 @@ class Rows(NamedTuple):
     r: Array  # (N, K)
     J: Array  # (N, K, L)
 
-    def sums(self, block: int = 0) -> Sums:
-        """Add the rows up."""
-        J = self.J.reshape(self.r.size, self.J.shape[-1])
-        scores = None
-        if block:
-            by_sample = np.einsum("tk,tkl->tl", self.r, self.J)
-            scores = np.add.reduceat(by_sample, np.arange(0, len(self.r), block))
-        return Sums(self.value, J.T @ self.r.ravel(), J.T @ J, scores)
-
-
-class Sums(NamedTuple):
-    """What a solver needs of `Rows`; its size does not depend on N."""
-
-    value: float
-    gradient: Array  # Jᵀr
-    gram: Array  # JᵀJ
-    scores: Array | None  # (ceil(N / block), L): Jᵀr over each run of `block` samples
-
-
-class Stack(NamedTuple):
-    """The `Sums` of several experiments."""
-
-    #: (E, 1 + L, 1 + L): each is [[value, gradient], [gradient, gram]].
-    sums: Array
-    #: The experiments' scores end to end.
-    scores: Array | None
-
-    @classmethod
-    def of(cls, each: Sequence[Sums], block: int, since: Sequence[int] | None) -> Stack:
-        """From sums with a score for each sample, if there is a `block` to add those up in."""
-        size = 1 + len(each[0].gradient)
-        sums, scores = np.empty((len(each), size, size)), []
-        for i, (value, gradient, gram, by_sample) in enumerate(each):
-            sums[i, 0, 0], sums[i, 1:, 1:] = value, gram
-            sums[i, 0, 1:] = sums[i, 1:, 0] = gradient
-            if by_sample is not None:
-                edges = np.arange(
-                    0 if since is None else -(since[i] % block), len(by_sample), block
-                )
-                scores.append(np.add.reduceat(by_sample, np.maximum(edges, 0)))
-        return cls(sums, np.concatenate(scores) if block else None)
-
-    @classmethod
-    def joined(cls, parts: Sequence[Stack]) -> Stack:
-        """Consecutive stacks as one."""
-        if len(parts) == 1:
-            return parts[0]
-        scores = [part.scores for part in parts if part.scores is not None]
-        sums = np.concatenate([part.sums for part in parts])
-        return cls(sums, np.concatenate(scores) if scores else None)
-
 
 class Weight(NamedTuple):
-    """OE-WQPEM's W: Σ⁻¹ of `point` from the state `start`, or in a stack from its rows."""
+    """OE-WQPEM's W: Σ⁻¹ of `point` from the state `start`."""
 
     point: Point
     start: Array | None = None
-
-    def of(self, index: Any) -> Weight:
-        """The weight of the experiments at `index`."""
-        return self if self.start is None else Weight(self.point, self.start[index])
 
 
 class Point(ABC):
@@ -129,8 +75,7 @@ class Point(ABC):
 
     `start` is an experiment's start state, of length `states`. None means `equilibrium`.
     A subclass gives `mean`, and for anything but OE-QPEM also `predict`, `innovations` and
-    `covariance`. It may replace `rows`, `sums` and `stack` with fused versions. Calls from several
-    threads at once are safe.
+    `covariance`. Calls from several threads at once are safe.
     """
 
     #: Unknown start states in each experiment; 0 unless `initial="estimate"`.
@@ -140,6 +85,7 @@ class Point(ABC):
     dead_time: int = 0
     #: Whether μ is linear in the start state and Σ is free of it.
     linear_in_state: bool = False
+    theta: Array = np.empty(0)
 
     @property
     def memory(self) -> int:
@@ -149,10 +95,6 @@ class Point(ABC):
     def equilibrium(self, experiment: Experiment) -> Array:
         """The start state to assume when no output tells it."""
         return np.zeros(self.states)
-
-    def equilibria(self, experiments: Sequence[Experiment]) -> Array:
-        """(E, states): the `equilibrium` of each."""
-        return np.array([self.equilibrium(e) for e in experiments])
 
     def state_spread(self, experiment: Experiment) -> Array:
         """S, such that `equilibrium` + S z with standard normal z spans the plausible starts."""
@@ -198,6 +140,21 @@ class Point(ABC):
         predicted, var = self.predict(experiment, (experiment.y - mean)[..., None], start, steps)
         return mean + predicted[..., 0], var
 
+    def start_effects(
+        self, experiment: Experiment, start: Array, spread: Array, steps: int
+    ) -> tuple[Array, Array, Array]:
+        """`outputs`, and between them the whitened y − μ, as jets in z for `start` + `spread` z."""
+        mean = self.mean(experiment, start, True)
+        jets = np.dstack([mean.value, mean.lanes @ spread])
+        errors = -jets
+        errors[..., 0] += experiment.y
+        predicted, var = self.predict(experiment, errors, start, steps)
+        return jets + predicted, self.whiten(experiment, errors, start), var
+
+    def evaluator(self, experiment: Experiment) -> Any:
+        """An `Evaluator` of OL-WQPEM for a search of the start state, if it has a fused one."""
+        return None
+
     def one_step(self, experiment: Experiment) -> tuple[Array, Array]:
         """e (N, ny) and the blocks of Λ, from the equilibrium. A missing y counts as μ."""
         residual = experiment.y - self.mean(experiment).value
@@ -222,8 +179,9 @@ class Point(ABC):
         start: Array | None = None,
         by_state: bool = False,
         weight: Weight | None = None,
+        limits: Array | None = None,
     ) -> Rows:
-        """The residuals of `criterion` and their derivatives. OE-WQPEM needs a `weight`."""
+        """The residuals of `criterion` and their derivatives, under Huber's `limits` if given."""
         seen = ~np.isnan(experiment.y)
         if criterion <= Criterion.OE_WQPEM:
             mean = self.mean(experiment, start, by_state)
@@ -232,52 +190,24 @@ class Point(ABC):
             if weight is not None:
                 both = weight.point.whiten(experiment, np.dstack([r, J]), weight.start)
                 r, J = both[..., 0], both[..., 1:]
-            return Rows(float(np.vdot(r, r)), r, J)
+            return squared(r, J, limits)
         weighted = criterion is Criterion.OL_WQPEM
         e, var = self.innovations(experiment, start, by_state, sequential=weighted)
         if not weighted:
-            r = np.where(seen, e.value, 0.0)
-            return Rows(float(np.vdot(r, r)), r, e.lanes * seen[..., None])
+            return squared(np.where(seen, e.value, 0.0), e.lanes * seen[..., None], limits)
         lam = np.where(seen, var.value, 1.0)
         scale = seen / np.sqrt(lam)
-        r = e.value * scale
+        value, r, J = squared(e.value * scale, e.lanes * scale[..., None], limits)
         return Rows(
-            float(np.vdot(r, r) + np.log(lam).sum()),
-            np.hstack([r, (seen - r * r) / np.sqrt(2)]),
-            np.hstack([e.lanes * scale[..., None], var.lanes * (scale**2 / np.sqrt(2))[..., None]]),
+            value + float(np.log(lam).sum()),
+            np.hstack([r, (seen - r * e.value * scale) / np.sqrt(2)]),
+            np.hstack([J, var.lanes * (scale**2 / np.sqrt(2))[..., None]]),
         )
 
-    def sums(
-        self,
-        experiment: Experiment,
-        criterion: Criterion,
-        start: Array | None = None,
-        by_state: bool = False,
-        weight: Weight | None = None,
-        block: int = 0,
-    ) -> Sums:
-        """`rows`, added up. With `block`, also the scores of each run of that many samples."""
-        return self.rows(experiment, criterion, start, by_state, weight).sums(block)
 
-    def stack(
-        self,
-        experiments: Sequence[Experiment],
-        criterion: Criterion,
-        starts: Array | None = None,
-        weight: Weight | None = None,
-        block: int = 0,
-        since: Sequence[int] | None = None,
-    ) -> Stack:
-        """`sums` of each experiment, with lanes for its row of `starts` if there are any.
-
-        An experiment may be the rest of a record that began `since` samples earlier. Its blocks
-        then count from there.
-        """
-        each = [
-            self.sums(
-                e, criterion, None if starts is None else starts[i], starts is not None,
-                weight and weight.of(i), min(block, 1),
-            )
-            for i, e in enumerate(experiments)
-        ]  # fmt: skip
-        return Stack.of(each, block, since)
+def squared(r: Array, J: Array, limits: Array | None) -> Rows:
+    """The rows of Σ r², or of Huber's loss: its gradient, with its mean curvature."""
+    if limits is None:
+        return Rows(float(np.vdot(r, r)), r, J)
+    clipped = r.clip(-limits, limits)
+    return Rows(float(np.vdot(clipped, 2 * r - clipped)) / WITHIN_LIMIT, clipped / WITHIN_LIMIT, J)

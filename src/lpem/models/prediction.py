@@ -8,15 +8,14 @@ far each time their number doubles.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from scipy.linalg.lapack import dgesv
 
-from lpem._core.recursive import add_effects
-from lpem.errors import Infeasible
+from lpem._core.linear.recursive import add_effects
+from lpem._core.solve.objective import Objective
+from lpem.data.signals import Array, Experiment
+from lpem.models.evaluator import PointEvaluator, settled_states
+from lpem.models.loss import Loss
 from lpem.models.point import Criterion, Point
-from lpem.signals import Array, Experiment
 
 _VAGUE = 1e12  # widens the variance of outputs that unknown inputs reach
 _FOREVER = 2**20  # a memory, in samples, that is too long to wait for
@@ -86,7 +85,7 @@ def _inferring_the_start(
 def likeliest_start(point: Point, experiment: Experiment, guess: Array) -> Array:
     """The most probable start state given every output, searched from a `guess`."""
     spread, centre = point.state_spread(experiment), point.equilibrium(experiment)
-    z: Any = np.linalg.lstsq(spread, guess - centre, rcond=None)[0]
+    z = np.linalg.lstsq(spread, guess - centre, rcond=None)[0].astype(float)
     return centre + spread @ _refined(point, experiment, centre, spread, z)
 
 
@@ -118,37 +117,24 @@ def _with_start_unknown(
     z0: Array,
 ) -> tuple[Array, Array]:
     """`predict` from the sample `first` on, linearised at `start`, where z is `z0`."""
-    mean = point.mean(experiment, start, by_state=True)
-    columns = np.empty((*mean.value.shape, 1 + len(z0)))
-    by_z = columns[..., 1:] = mean.lanes @ spread
-    at_centre = mean.value - by_z.dot(z0)
-    columns[..., 0] = experiment.y - at_centre
-    predicted, var = (part[first:] for part in point.predict(experiment, columns, start, steps))
-    result, unpredicted = at_centre[first:] + predicted[..., 0], by_z[first:] - predicted[..., 1:]
-    add_effects(point.whiten(experiment, columns, start), steps, unpredicted, result, var)
+    predicted, errors, var = point.start_effects(experiment, start, spread, steps)
+    effects, var = predicted[first:, :, 1:].copy(), var[first:]
+    result = predicted[first:, :, 0] - effects.dot(z0)
+    errors[..., 1:] *= -1
+    errors[..., 0] += errors[..., 1:].dot(z0)
+    add_effects(errors, steps, effects, result, var)
     return result, var
 
 
 def _refined(point: Point, past: Experiment, centre: Array, spread: Array, z: Array) -> Array:
-    """The most probable z given the `past`, by Gauss-Newton steps that are halved as needed."""
+    """The most probable z given the `past`."""
     if len(past) <= point.dead_time:
         return z
-    best: Any = np.inf
-    step, prior = np.zeros(len(z)), np.eye(len(z))
-    widened = 1 + 1e-14 * prior  # keeps the information definite despite rounding
-    for _ in range(20):
-        trial = z + step
-        try:
-            sums = point.sums(past, Criterion.OL_WQPEM, centre + spread @ trial, by_state=True)
-        except Infeasible:
-            if best == np.inf:
-                raise
-            sums = None
-        if sums is None or not sums.value + trial @ trial < best:
-            step /= 2
-            continue
-        z, best, gradient = trial, sums.value + trial @ trial, sums.gradient @ spread + trial
-        step = -dgesv((spread.T.dot(sums.gram).dot(spread) + prior) * widened, gradient)[2]
-        if -gradient @ step < 1e-2:
-            return z + step
-    return z
+    plain = PointEvaluator(lambda *_: point, [past], Loss(Criterion.OL_WQPEM))
+    prior = centre[None], spread, np.ones(1), z[None]
+    objective = Objective(point.evaluator(past) or plain, point.theta, [], 1, True, prior, tail=1e6)
+    with np.errstate(all="ignore"):
+        at, before = objective(np.empty(0)), np.inf
+        while at.value < before - 1:  # each evaluation takes only a few steps
+            at, before = objective(np.empty(0), at), at.value
+        return settled_states(at)[0]

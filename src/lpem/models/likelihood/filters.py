@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lpem.data.signals import Array
 from lpem.errors import Infeasible
 from lpem.models.likelihood.hidden import DISCOUNT, RUNS, Degenerate
 from lpem.models.likelihood.nodes import nodes
-from lpem.signals import Array
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 #: The share of particles drawn without the guide, for where the linearisation misleads.

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from lpem.signals import Array, Experiment
+from lpem.data.signals import Array, Experiment
 
 #: Independent runs of a random filter, whose spread gives the Monte Carlo error.
 RUNS = 4

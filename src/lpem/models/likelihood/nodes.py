@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import legendre
 
+from lpem.data.signals import Array
 from lpem.models.likelihood.hidden import Degenerate
-from lpem.signals import Array
 
 MAX_NODES = 2_000_000
 #: The width of a panel, in `step`s, that only a jump in the curve calls for.

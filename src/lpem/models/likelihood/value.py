@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from lpem.data.signals import Array, Data, check_count
 from lpem.models.likelihood.hidden import RUNS, Degenerate, Hidden
-from lpem.signals import Array, Data, check_count
 
 MAX_PARTICLES = 100_000
 _TRIAL = 100

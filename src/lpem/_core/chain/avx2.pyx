@@ -1,0 +1,3 @@
+"""The chain kernels, built for avx2."""
+
+include "kernels.pxi"

@@ -1,0 +1,3 @@
+"""The chain kernels, built for avx512."""
+
+include "kernels.pxi"

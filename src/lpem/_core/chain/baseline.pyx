@@ -1,0 +1,3 @@
+"""The chain kernels, built for baseline."""
+
+include "kernels.pxi"

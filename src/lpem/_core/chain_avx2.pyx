@@ -1,3 +1,0 @@
-"""The chain kernels, built for avx2."""
-
-include "chain.pxi"

@@ -1,3 +1,0 @@
-"""The chain kernels, built for avx512."""
-
-include "chain.pxi"

@@ -1,3 +1,0 @@
-"""The chain kernels, built for baseline."""
-
-include "chain.pxi"

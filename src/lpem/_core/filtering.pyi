@@ -1,6 +1,0 @@
-from numpy.typing import ArrayLike
-
-from lpem.signals import Array
-
-def add_filtered(b: Array, a: Array, x: Array, out: Array, delay: int = 0) -> None: ...
-def filtered(b: ArrayLike, a: ArrayLike, x: ArrayLike) -> Array: ...

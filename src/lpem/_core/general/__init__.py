@@ -1,0 +1,1 @@
+"""The kernels of models that are made of users' functions."""

@@ -1,0 +1,1 @@
+"""Linear filters, their poles, and regressions on their signals."""

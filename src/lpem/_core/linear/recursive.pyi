@@ -1,0 +1,3 @@
+from lpem.data.signals import Array
+
+def add_effects(rows: Array, age: int, effects: Array, mean: Array, var: Array) -> None: ...

@@ -1,6 +1,0 @@
-from typing import Any
-
-from lpem.signals import Array
-
-def lagged_gram(z: Array, seen: Any, lags: int, means: Array | None = None) -> Array: ...
-def reweighted(columns: Array, past: Array, starts: Array, steps: int) -> tuple[Array, Array]: ...

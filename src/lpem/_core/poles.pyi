@@ -1,3 +1,0 @@
-from lpem.signals import Array
-
-def settling_time(a: Array) -> int: ...

@@ -1,3 +1,0 @@
-from lpem.signals import Array
-
-def add_effects(rows: Array, age: int, effects: Array, mean: Array, var: Array) -> None: ...

@@ -1,6 +1,0 @@
-from lpem.signals import Array
-
-def survey(
-    z: Array, R: Array, theta: Array, ridge: float
-) -> tuple[Array, Array, float, float, float]: ...
-def margin(theta: Array, lower: Array, upper: Array) -> int: ...

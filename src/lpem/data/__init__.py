@@ -1,0 +1,1 @@
+"""Users' records: their one check, their parts, and the workers that share them."""

@@ -1,1 +1,0 @@
-"""A criterion as a function of θ alone: summed over experiments, without start states."""

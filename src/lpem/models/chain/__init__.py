@@ -1,0 +1,1 @@
+"""Block models: linear filters and static nonlinearities in a row."""

@@ -1,0 +1,1 @@
+"""The likelihood of a chain, by quadrature or particles."""

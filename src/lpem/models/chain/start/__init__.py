@@ -1,0 +1,1 @@
+"""Start values for a chain, from linear approximations of its record."""

@@ -1,1 +1,0 @@
-"""The moments of a chain, worked out exactly by the kernels."""

@@ -1,0 +1,1 @@
+"""A static function of parameters, as `nls` fits it."""

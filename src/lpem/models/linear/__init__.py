@@ -1,0 +1,1 @@
+"""The classical linear models: ARX, ARMAX, output error and Box-Jenkins."""

@@ -1,0 +1,1 @@
+"""What a user reads: the result, its summary, comparisons and plots."""

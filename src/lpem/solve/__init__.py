@@ -1,0 +1,1 @@
+"""Minimising a criterion: SciPy takes the steps, and one test judges convergence."""
