@@ -6,6 +6,7 @@ import pickle
 import threading
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -37,15 +38,21 @@ def processes():
         yield pool
 
 
-@pytest.fixture(scope="module")
-def client():
+@contextmanager
+def local_client(workers, **settings):
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
+        distributed.LocalCluster(n_workers=workers, threads_per_worker=1, **options) as cluster,
+        distributed.Client(cluster, set_as_default=False, **settings) as client,
     ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def client():
+    with local_client(2) as client:
         yield client
 
 
@@ -152,14 +159,8 @@ def test_a_memory_mapped_record_is_not_copied(tmp_path, method):
 
 
 def test_a_fit_waits_for_workers_that_are_still_queued():
-    distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with (
-        distributed.LocalCluster(n_workers=0, threads_per_worker=1, **options) as cluster,
-        distributed.Client(cluster, set_as_default=False, timeout=1) as client,
-    ):
-        later = threading.Timer(2.5, cluster.scale, [1])  # beyond the client's own patience
+    with local_client(0, timeout=1) as client:
+        later = threading.Timer(2.5, client.cluster.scale, [1])  # beyond the client's patience
         later.start()
         result = lpem.fit(model(), *records(2), executor=client)
         later.join()

@@ -15,7 +15,7 @@ from lpem.estimators.methods import resolved
 from lpem.models.base import Model
 from lpem.models.point import Criterion
 from lpem.models.records import Records
-from lpem.models.search import PLAIN, Settings, evaluator, minimise
+from lpem.models.search import PLAIN, Settings, evaluated, evaluator
 
 _CRITERIA = {criterion.method: criterion for criterion in Criterion}
 _HEADROOM = 30.0  # by how much the mean of log λ may fall below its value at the start
@@ -77,9 +77,7 @@ class Problem:
         model, loss, self._searched = pem.start_of(estimate, criterion)
         model = model.in_plain_terms(data)[0]
         # The start states are the most probable ones, as in `fit`.
-        found = minimise(
-            model, Records.of(model, data, initial, False), loss, self._searched & False, 1.0
-        )
+        found = evaluated(model, Records.of(model, data, initial, False), loss)
         self._model, records, self._likelihood = (
             found.model,
             found.records,

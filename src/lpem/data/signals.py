@@ -97,6 +97,15 @@ class Data:
             return self
         return Data(tuple(e.without_first(samples) for e in self), self.listed)
 
+    def joined(self, name: str) -> Array:
+        """The "u" or "y" of all experiments end to end."""
+        signals = [getattr(e, name) for e in self.experiments]
+        return signals[0] if len(signals) == 1 else np.concatenate(signals)
+
+    def split(self, joined: Any) -> list[Any]:
+        """A signal of the experiments end to end, as one part for each."""
+        return np.split(joined, np.cumsum(self.lengths)[:-1])
+
     def with_gaps(self, joined: Array) -> Array:
         """A signal of the experiments end to end, with a zero between each and the next."""
         if len(self.experiments) == 1:

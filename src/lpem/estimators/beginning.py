@@ -16,7 +16,7 @@ from lpem.models.base import Model
 from lpem.models.loss import Loss
 from lpem.models.point import Criterion
 from lpem.models.records import Records
-from lpem.models.search import Settings, Stage, minimise, typical_residuals
+from lpem.models.search import Settings, Stage, evaluated, minimise, typical_residuals
 
 #: How much worse a start may promise to be than the best, in deviance, and still get a search.
 _HOPEFUL = 10.0
@@ -54,10 +54,9 @@ def mid_run_if_likelier(model: Model, records: Records, data: Data, loss: Loss) 
     """`records`, unless they start at rest and a sharper `loss` than before tells otherwise."""
     if records.prior is not None or records.initial != "estimate":
         return records
-    nothing = np.zeros(len(model.parameters), dtype=bool)
     with suppress(Infeasible):
         both = records, Records.of(model, data, "estimate")
-        stages = [minimise(model, one, loss, nothing, 1.0) for one in both]
+        stages = [evaluated(model, one, loss) for one in both]
         return min(stages, key=lambda stage: deviance(stage, data)).records
     return records
 

@@ -196,8 +196,7 @@ class Estimate:
                 )
                 best = best or stage
                 tie = (stage.solution.converged > best.solution.converged) - 0.5
-                unit = 1.0 if loss.criterion is Criterion.OL_WQPEM else best.cost
-                if stage.solution.at.value < best.solution.at.value + tie * unit:
+                if stage.solution.at.value < best.solution.at.value + tie * best.unit:
                     best = stage
         return candidates[0] if best is None else best.model
 
@@ -223,8 +222,7 @@ class Estimate:
             return stage
         with suppress(Infeasible):
             other = self._from_near(simpler, records, loss, stage.mask, ROUGH, stage.planes)
-            unit = 1.0 if loss.criterion is Criterion.OL_WQPEM else stage.cost
-            if other.solution.at.value < stage.solution.at.value + _MODE * unit:
+            if other.solution.at.value < stage.solution.at.value + _MODE * stage.unit:
                 return other._replace(gained=stage.gained)
         return stage
 

@@ -87,9 +87,7 @@ def estimated(model: Model, data: Data, initial: str, method: str, options: Opti
                 f"the first {count} outputs, which only v disturbs, were left out"
             )
         if hidden is not None:
-            estimate.outliers = [
-                np.flatnonzero(m.any(axis=1)) for m in outliers.split(data, hidden)
-            ]
+            estimate.outliers = [np.flatnonzero(m.any(axis=1)) for m in data.split(hidden)]
         found = _outliers(estimate, data, hidden) if options.settings.max_iter else hidden
         if found is hidden or np.array_equal(found, hidden):  # type: ignore[arg-type]
             break
@@ -175,9 +173,7 @@ def _outliers(estimate: Estimate, data: Data, hidden: Mask | None) -> Mask | Non
         records.starts,
         errors.copy(),
     )
-    parts = zip(
-        data, records.data, outliers.split(data, errors), outliers.split(data, hidden), strict=True
-    )
+    parts = zip(data, records.data, data.split(errors), data.split(hidden), strict=True)
     for i, (measured, used, own, mask) in enumerate(parts):
         if mask.any():
             start = None if starts is None else starts[i]

@@ -5,8 +5,6 @@ Heavy tails thin out gradually, so outliers are known by the gap below them and 
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy.ndimage import median_filter
 
@@ -24,9 +22,9 @@ def suspects(data: Data) -> Mask | None:
 
     An input that is quiet but for a few samples can cause such outputs; then only a model tells.
     """
-    y = _joined(data, "y")
+    y = data.joined("y")
     found = _apart(_from_the_middle(y), 0.0)
-    if found is None or _apart(_from_the_middle(_joined(data, "u")), 0.0, 1.0) is not None:
+    if found is None or _apart(_from_the_middle(data.joined("u")), 0.0, 1.0) is not None:
         return None
     return found
 
@@ -36,18 +34,18 @@ def refuse_codes_in_the_input(data: Data) -> None:
 
     Unlike an output, an input cannot be left out.
     """
-    u = _joined(data, "u")
+    u = data.joined("u")
     sizes = _from_the_middle(u)
     if sizes is None or (found := _apart(sizes, 0.0, _CODE)) is None:
         return
-    y = _joined(data, "y")[~found.any(axis=1)]
+    y = data.joined("y")[~found.any(axis=1)]
     ranges = [
         np.fmax.reduce(part) - np.fmin.reduce(part) for part in np.array_split(y, 8) if len(part)
     ]
     unfelt = np.fmax.reduce(y) - np.fmin.reduce(y) < _FAR / 2 * np.median(ranges, axis=0)
     if unfelt.all() and len(np.unique(u[found])) <= 2:
-        index = next(i for i, own in enumerate(split(data, found)) if own.any())
-        t, channel = np.argwhere(split(data, found)[index])[0]
+        index = next(i for i, own in enumerate(data.split(found)) if own.any())
+        t, channel = np.argwhere(data.split(found)[index])[0]
         where = f"sample {t}" + f" of experiment {index}" * (len(data) > 1)
         raise ValueError(
             f"{channel_name('u', channel, data.nu)} is {data.experiments[index].u[t, channel]:g} "
@@ -63,7 +61,7 @@ def outliers(data: Data, errors: Array) -> Mask | None:
     if found is None:
         return None
     # Where y only steps a sample before or after the model does, it is the model that errs.
-    y = _joined(data, "y")
+    y = data.joined("y")
     usual = np.where(found | np.isnan(y), np.nan, y)
     outside = np.maximum(y - np.nanmax(usual, axis=0), np.nanmin(usual, axis=0) - y)
     spike = np.abs(y - median_filter(np.where(np.isnan(y), y - errors, y), (5, 1), mode="mirror"))
@@ -80,21 +78,11 @@ def without(data: Data, hidden: Mask | None) -> Data:
     """With those outputs missing."""
     if hidden is None:
         return data
-    parts = zip(data, split(data, hidden), strict=True)
+    parts = zip(data, data.split(hidden), strict=True)
     return Data(
         tuple(Experiment(e.u, np.where(m, np.nan, e.y)) if m.any() else e for e, m in parts),
         data.listed,
     )
-
-
-def split(data: Data, joined: Any) -> list[Any]:
-    """One part for each experiment."""
-    return np.split(joined, np.cumsum(data.lengths)[:-1])
-
-
-def _joined(data: Data, name: str) -> Array:
-    signals = [getattr(e, name) for e in data.experiments]
-    return signals[0] if len(signals) == 1 else np.concatenate(signals)
 
 
 def _from_the_middle(x: Array) -> Array | None:

@@ -12,7 +12,7 @@ from lpem.estimators.beginning import deviance, unexplained
 from lpem.estimators.estimate import Estimate
 from lpem.models.loss import Loss
 from lpem.models.point import Criterion
-from lpem.models.search import minimise
+from lpem.models.search import evaluated
 
 
 class InformationCriteria(NamedTuple):
@@ -37,16 +37,16 @@ def information_criteria(estimate: Estimate, pins: int) -> InformationCriteria:
         each = np.linalg.slogdet(fit.errors.T @ fit.errors / fit.rows)[1] / data.ny
         lacking = (n - fit.rows * data.ny) * max(unexplained(data) - each, 0.0)
         return from_deviance(n * (1 + each) + lacking + constant, k, n)
-    stage, nothing = estimate.main, np.zeros(len(model.parameters), dtype=bool)
+    stage = estimate.main
     plain = stage.loss[1:] == (None, None, None) and estimate.settings.penalty is None
     likelihood = stage.loss.criterion is Criterion.OL_WQPEM and stage is estimate.stages[-1][1]
     if not (plain and (likelihood or estimate.mean_squares)):
         try:
             if not model.has_covariance:
                 raise Infeasible
-            stage = minimise(model, estimate.records, Loss(Criterion.OL_WQPEM), nothing, 1.0)
+            stage = evaluated(model, estimate.records, Loss(Criterion.OL_WQPEM))
         except Infeasible:  # white errors of one variance, which is one more unknown
-            stage = minimise(model, estimate.records, Loss(Criterion.OE_QPEM), nothing, 1.0)
+            stage = evaluated(model, estimate.records, Loss(Criterion.OE_QPEM))
             k += not model.roles.noise_only.any()
     if stage.records.spans:  # the jackknife has paid for the states, whatever their prior
         constant -= stage.solution.at.occam

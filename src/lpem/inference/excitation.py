@@ -18,7 +18,6 @@ from lpem._core.linear.filtering import add_filtered
 from lpem.data.signals import Array, Data, Experiment
 from lpem.errors import Infeasible
 from lpem.estimators.estimate import Estimate
-from lpem.models.point import Criterion
 from lpem.models.records import Records
 from lpem.models.search import bind
 from lpem.solve.rank import invert
@@ -45,9 +44,9 @@ def unexcited(estimate: Estimate) -> Array:
         loss, count = stage.loss.without_starts("estimate"), records.data.observed
         objective = bind(model, steady, loss, stage.searched, estimate.settings, stage.basis)
         at = objective.sharp(model.parameters.coordinates[stage.searched])
-        unit = 1.0 if loss.criterion is Criterion.OL_WQPEM else stage.cost
         transient = at.criterion - at.z.dot(at.z) - stage.cost * count
-        if transient < 2 * records.starts.size * math.log(count) * unit:  # as noise might gain
+        by_chance = 2 * records.starts.size * math.log(count) * stage.unit
+        if transient < by_chance:
             basis = np.eye(nothing.shape[1])[:, stage.searched]
             return invert(at.R)[1] @ (basis if stage.basis is None else stage.basis).T
     return nothing

@@ -80,6 +80,11 @@ class Stage(NamedTuple):
         """The criterion for each observed sample, without any penalty or prior."""
         return self.solution.at.criterion / self.records.data.observed
 
+    @property
+    def unit(self) -> float:
+        """One noise variance, in the units of the criterion."""
+        return 1.0 if self.loss.criterion is Criterion.OL_WQPEM else self.cost
+
 
 def minimise(
     model: Model,
@@ -181,13 +186,17 @@ def _search(
     )
 
 
+def evaluated(model: Model, records: Records, loss: Loss) -> Stage:
+    """The loss at the model's own values, with the most probable start states."""
+    return minimise(model, records, loss, np.zeros(len(model.parameters), dtype=bool), 1.0)
+
+
 def part_for_noise(model: Model, records: Records, samples: int) -> Records:
     """`Records.part` for a search that holds the filters, and so can hold the start states too."""
     part = records.part(model, samples)
     if part.held() is part:
         return part
-    nothing = np.zeros(len(model.parameters), dtype=bool)
-    return minimise(model, part, Loss(Criterion.OE_QPEM), nothing, 1.0).records.held()
+    return evaluated(model, part, Loss(Criterion.OE_QPEM)).records.held()
 
 
 def following(planes: Sequence[Array], movable: Mask) -> Array:

@@ -15,7 +15,7 @@ from lpem.models.curve.model import Curve, shaped
 from lpem.models.loss import Loss
 from lpem.models.point import Criterion
 from lpem.models.records import Records
-from lpem.models.search import PLAIN, minimise
+from lpem.models.search import PLAIN, evaluated
 from lpem.report import plotting
 
 _SCALE = 1000  # outputs beyond a start state's reach that tell how large the errors are
@@ -134,7 +134,7 @@ def _start(model: Model, experiment: Experiment, head: Experiment, few: bool) ->
     losses = [Loss(Criterion.OL_WQPEM)] * (few and model.has_covariance) + [Loss(Criterion.OE_QPEM)]
     for loss in losses:
         try:
-            stage = minimise(model, records, loss, nothing, 1.0)
+            stage = evaluated(model, records, loss)
         except Infeasible as error:
             if loss is losses[-1]:
                 raise ValueError(

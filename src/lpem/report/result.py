@@ -14,7 +14,6 @@ from lpem.blocks.nonlinear import Nonlinearity
 from lpem.blocks.tf import TF
 from lpem.data.signals import Array
 from lpem.estimators.estimate import Estimate
-from lpem.estimators.outliers import split
 from lpem.inference import bands, design, diagnostics
 from lpem.inference.criteria import InformationCriteria, information_criteria
 from lpem.inference.information import uncertainty
@@ -154,7 +153,7 @@ class Result:
         criterion = Criterion.OE_QPEM if self.method.startswith("oe") else Criterion.OL_QPEM
         data = estimate.records.data
         errors = residuals(estimate.model, estimate.records, Loss(criterion))
-        pairs = zip(data, split(data, errors), strict=True)
+        pairs = zip(data, data.split(errors), strict=True)
         return data.unpack([np.where(np.isnan(one.y), np.nan, own) for one, own in pairs])
 
     @property

@@ -46,7 +46,7 @@ def start_values(model: L, data: Data, initial: str) -> L:
     for part, _ in ever_longer(
         data, initial, 256 * max(model.layout.sizes[3] // model.ny, 4) + 8 * model.layout.dead_time
     ):
-        draft, u, y = Draft(given.model()), approx.joined(part, "u"), approx.joined(part, "y")
+        draft, u, y = Draft(given.model()), part.joined("u"), part.joined("y")
         rates = [_set_output(draft, i, u, y[:, i], part.lengths) for i in range(model.ny)]
         if min(rates) * max(part.lengths) > _SEEN:
             break

@@ -20,7 +20,7 @@ from lpem._core.linear.lagged import lagged_gram
 from lpem._core.linear.poles import decay_rate
 from lpem._core.linear.relocation import filtered_regression
 from lpem.blocks.shift import Shifted, padded
-from lpem.data.signals import Array, Data
+from lpem.data.signals import Array
 from lpem.models.chain.stability import UNSTABLE
 from lpem.solve.rank import solve_normal
 
@@ -193,12 +193,6 @@ class Record:
         for x, b in zip(signals, weights.reshape(count, -1), strict=True):
             add_filtered(b, weights[y : y + 1], x, errors)
         return weights[y:], (errors - errors.dot(seen) / max(seen.sum(), 1)) * seen
-
-
-def joined(data: Data, name: str) -> Array:
-    """The "u" or "y" of all experiments end to end."""
-    signals = [getattr(experiment, name) for experiment in data.experiments]
-    return signals[0] if len(signals) == 1 else np.concatenate(signals)
 
 
 def output_error(record: Record, orders: Orders, whitened: bool = True) -> OutputError:

@@ -38,7 +38,7 @@ class Guesses:
 
     def __init__(self, blank: Chain, given: Draft[Any], data: Data) -> None:
         self.blank, self.links, self.lengths = blank, blank.structure, data.lengths
-        self.u, self.y = approx.joined(data, "u") - (blank.levels or 0.0), approx.joined(data, "y")
+        self.u, self.y = data.joined("u") - (blank.levels or 0.0), data.joined("y")
         self.known = Draft(blank)
         #: The errors of the linear approximation, and the rates at which its filters decay.
         self.errors, self.rates = np.zeros(self.y.shape), [np.inf]

@@ -115,7 +115,7 @@ def _sized(
         f=(Polynomial([0, 1]),) * len(slopes), offset=(0.0,) * data.ny,
     )  # fmt: skip
     straight = scaled(straight, np.square(slopes))
-    parts = zip(data, np.split(errors, np.cumsum(data.lengths)[:-1]), strict=True)
+    parts = zip(data, data.split(errors), strict=True)
     left = Data(tuple(Experiment(e.u, own + 0 * e.y) for e, own in parts))
     records, searched = Records.known(left, "estimate"), straight.roles.noise_only
     stage = minimise(straight, records, _BOTH, searched, 1.0, settings)

@@ -26,7 +26,7 @@ from lpem.models.chain.states import latent
 from lpem.models.loss import Loss
 from lpem.models.point import Criterion
 from lpem.models.records import Records
-from lpem.models.search import Settings, Stage, minimise
+from lpem.models.search import Settings, Stage, evaluated, minimise
 
 if TYPE_CHECKING:
     from lpem.models.chain.model import Chain
@@ -59,7 +59,7 @@ def sharpened(model: C, records: Records, x: Array, squares: float, settings: Se
         def trial(share: float) -> tuple[float, Stage]:
             smaller = scaled(one, np.full(len(links.f), share))
             mean = minimise(smaller, records, Loss(Criterion.OE_QPEM), searched, 1.0, settings)
-            return minimise(mean.model, mean.records, _BOTH, searched & False, 1.0).cost, mean
+            return evaluated(mean.model, mean.records, _BOTH).cost, mean
 
         middle, larger = map(trial, _SHARES[1:])
         best = (

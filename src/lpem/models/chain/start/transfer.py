@@ -18,7 +18,7 @@ from lpem.blocks.shift import Shifted
 from lpem.blocks.tf import TF
 from lpem.data.signals import Array, Data
 from lpem.models.chain.centres import group_of
-from lpem.models.chain.start.approximation import joined, response
+from lpem.models.chain.start.approximation import response
 from lpem.models.chain.start.draft import Draft
 from lpem.models.search import Stage
 from lpem.solve.rank import solve_normal
@@ -49,7 +49,7 @@ def transferred(given: Draft[C], fit: Stage, data: Data) -> C:
     """The user's model, with the values that it lacks taken from the `fit` of a surrogate."""
     draft, theirs, surrogate = given.copy(), Draft(fit.model), fit.model.structure
     model, records = draft.template, fit.records
-    links, u = model.structure, joined(records.data, "u")
+    links, u = model.structure, records.data.joined("u")
     own = u - (model.levels or 0.0)
     # Each signal of the user's model is that of the surrogate over `gains`, plus `levels`.
     gains, levels = (
@@ -66,7 +66,7 @@ def transferred(given: Draft[C], fit: Stage, data: Data) -> C:
         )
         if isinstance(spline := links.f0[j], Spline):
             draft.curves[j] = _placed(
-                spline, joined(data, "u")[:, j] - (model.levels[j] if model.levels else 0.0)
+                spline, data.joined("u")[:, j] - (model.levels[j] if model.levels else 0.0)
             )
         match = set_curve(
             draft, j, own[:, j], target, False, all(_scales(draft, row[j]) for row in rows)
@@ -81,7 +81,7 @@ def transferred(given: Draft[C], fit: Stage, data: Data) -> C:
                 for i, e in enumerate(records.data)
             ]
         )
-        y, after, shifts = joined(records.data, "y"), np.ones(len(links.f)), np.zeros(len(links.f))
+        y, after, shifts = records.data.joined("y"), np.ones(len(links.f)), np.zeros(len(links.f))
         seen = ~np.isnan(y).all(axis=1)
         for i, (row, their_row) in enumerate(zip(links.G1, surrogate.G1, strict=True)):
             pairs = [theirs.polynomials(G) for G in their_row]
